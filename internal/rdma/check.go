@@ -1,0 +1,143 @@
+package rdma
+
+import (
+	"errors"
+	"slices"
+	"time"
+)
+
+// CheckRange refuses a value outside [low, high], by name.
+func CheckRange[T int | uint32 | uint64 | time.Duration](field string, value, low, high T) error {
+	switch {
+	case value > high:
+		return Errorf(errors.Join(ErrInvalid, ErrLimit), "%s is %v; allowed: %v to %v", field, value, low, high)
+	case value < low:
+		return Errorf(ErrInvalid, "%s is %v; allowed: %v to %v", field, value, low, high)
+	}
+	return nil
+}
+
+var nextStates = [...][]State{
+	StateReset: {StateReset, StateInit, StateError},
+	StateInit:  {StateReset, StateInit, StateRTR, StateError},
+	StateRTR:   {StateReset, StateRTS, StateError},
+	StateRTS:   {StateReset, StateRTS, StateSQD, StateError},
+	StateSQD:   {StateReset, StateRTS, StateSQD, StateError},
+	StateSQE:   {StateReset, StateRTS, StateError},
+	StateError: {StateReset, StateError},
+}
+
+// CheckModify says whether a QP with the attributes from may take the
+// attributes to. A move to StateReset or StateError ignores all other fields.
+func CheckModify(kind QPType, from, to *QPAttr, limits *Limits) error {
+	if allowed := nextStates[from.State]; !slices.Contains(allowed, to.State) {
+		return Errorf(ErrInvalid, "State is %v; allowed from %v: %v", to.State, from.State, allowed)
+	}
+	if to.State == StateReset || to.State == StateError {
+		return nil
+	}
+	err := errors.Join(
+		CheckRange("PeerQPN", to.PeerQPN, 0, Max24),
+		CheckRange("SendPSN", to.SendPSN, 0, Max24),
+		CheckRange("RecvPSN", to.RecvPSN, 0, Max24),
+		CheckRange("Timeout", to.Timeout, 0, Forever),
+		CheckRange("Retries", to.Retries, 0, MaxRetries),
+		CheckRange("RNRRetries", to.RNRRetries, 0, MaxRetries),
+		CheckRange("RNRDelay", to.RNRDelay, 0, MaxRNRDelay),
+		CheckRange("MaxReads", to.MaxReads, 0, limits.MaxReads),
+		CheckRange("MaxPeerReads", to.MaxPeerReads, 0, limits.MaxReads),
+	)
+	switch {
+	case err != nil:
+		return err
+	case to.Access&^RemoteAccess != 0:
+		return Errorf(ErrInvalid, "Access is %#x; allowed: the remote rights, %#x", to.Access, RemoteAccess)
+	case to.MTU != 0 && (to.MTU < 256 || to.MTU > limits.MaxMTU || to.MTU&(to.MTU-1) != 0):
+		return Errorf(ErrInvalid, "MTU is %d; allowed: a power of two from 256 to %d, or 0 for the path's own", to.MTU, limits.MaxMTU)
+	case to.State == StateRTR && kind != UD && !to.Path.Peer.Addr().IsValid() && to.Path.LID == 0:
+		return Errorf(ErrInvalid, "Path.Peer is empty; a connected QP needs its peer's address to reach RTR")
+	}
+	return checkFrozen(from, to)
+}
+
+// checkFrozen refuses changes to fields that the QP has already acted on.
+func checkFrozen(from, to *QPAttr) error {
+	fields := []struct {
+		name     string
+		old, new any
+		last     State // the last state in which the field can change
+	}{
+		{"Path", from.Path, to.Path, StateInit},
+		{"MTU", from.MTU, to.MTU, StateInit},
+		{"PeerQPN", from.PeerQPN, to.PeerQPN, StateInit},
+		{"RecvPSN", from.RecvPSN, to.RecvPSN, StateInit},
+		{"MaxPeerReads", from.MaxPeerReads, to.MaxPeerReads, StateInit},
+		{"SendPSN", from.SendPSN, to.SendPSN, StateRTR},
+		{"MaxReads", from.MaxReads, to.MaxReads, StateRTR},
+		{"Timeout", from.Timeout, to.Timeout, StateRTR},
+		{"Retries", from.Retries, to.Retries, StateRTR},
+		{"RNRRetries", from.RNRRetries, to.RNRRetries, StateRTR},
+	}
+	for _, f := range fields {
+		if from.State > f.last && f.old != f.new {
+			return Errorf(ErrInvalid, "%s is %v; allowed in state %v: only its present value, %v (it is fixed on leaving %v)",
+				f.name, f.new, from.State, f.old, f.last)
+		}
+	}
+	return nil
+}
+
+// CheckSend says whether a QP could ever carry out wr, and sets wr.Length.
+// Keys and ranges are checked later, and fail through a completion.
+func CheckSend(wr *SendWR, caps *QPCaps, limits *Limits) error {
+	if len(wr.Spans) > caps.MaxSendSpans {
+		return CheckRange("the number of spans (see MaxSendSpans)", len(wr.Spans), 0, caps.MaxSendSpans)
+	}
+	length := uint64(len(wr.Inline))
+	if length > 0 && (len(wr.Spans) > 0 || wr.Op > OpWriteImm) {
+		return Errorf(ErrInvalid, "Inline is only for a Send or Write that has no spans")
+	}
+	for i := range wr.Spans {
+		if n := wr.Spans[i].Length; uint64(n) > limits.MaxMessage {
+			return Errorf(errors.Join(ErrInvalid, ErrLimit), "a span's length is %d; allowed: 0 to %d (MaxMessage)", n, limits.MaxMessage)
+		}
+		length += uint64(wr.Spans[i].Length)
+	}
+	if length > limits.MaxMessage {
+		return CheckRange("the message length (see MaxMessage)", length, 0, limits.MaxMessage)
+	}
+	wr.Length = uint32(length)
+	if caps.Type == RC && wr.Op <= OpRead {
+		return nil
+	}
+	return checkRareSend(wr, caps.Type, limits)
+}
+
+func checkRareSend(wr *SendWR, kind QPType, limits *Limits) error {
+	switch {
+	case wr.Op >= OpRecv,
+		kind == UD && wr.Op > OpSendImm,
+		kind == UC && (wr.Op.AwaitsResponse() || wr.Op == OpSendInvalidate):
+		return Errorf(ErrInvalid, "%v cannot be posted to a %v send queue", wr.Op, kind)
+	case kind == UD && wr.AH == nil:
+		return Errorf(ErrInvalid, "To.AH is nil or closed; a UD Send needs an address handle")
+	case kind == UD:
+		return CheckRange("To.QPN", wr.DestQPN, 0, Max24)
+	case wr.Op.IsAtomic() && !limits.Atomics:
+		return Errorf(errors.ErrUnsupported, "this device has no atomic operations")
+	case wr.Op.IsAtomic() && wr.Length != 8:
+		return Errorf(ErrInvalid, "the local buffer of a %v is %d bytes; allowed: 8", wr.Op, wr.Length)
+	case wr.Op == OpBind && wr.Bind == nil:
+		return Errorf(ErrInvalid, "Bind is nil; a bind request needs a window and a range")
+	}
+	return nil
+}
+
+// CheckPost says whether a QP in this state takes send requests. In the error
+// states it does, and flushes them.
+func CheckPost(state State) error {
+	if state < StateRTS {
+		return Errorf(ErrInvalid, "the QP is in state %v; connect it before posting sends", state)
+	}
+	return nil
+}

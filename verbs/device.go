@@ -1,0 +1,91 @@
+package verbs
+
+import (
+	"errors"
+	"net/netip"
+	"sync"
+
+	"github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/rdma"
+)
+
+// Device is an open RDMA device.
+type Device struct {
+	backend device.Device
+	limits  rdma.Limits
+	events  *eventQueue
+
+	lifetimes sync.Mutex
+	objects   [kindCount]map[*object]struct{}
+	closed    bool
+}
+
+// Info describes a device.
+type Info struct {
+	Name        string       // what to pass to Open
+	Description string       // for people
+	Addrs       []netip.Addr // its addresses (GIDs), best first
+	Limits      Limits
+}
+
+// Limits are a device's capacities. Each is accepted, and one more is refused
+// with [ErrLimit]. Zero or false means that the device lacks the feature.
+type Limits struct {
+	// How many of each object can exist at once.
+	MaxQPs, MaxCQs, MaxMRs, MaxPDs, MaxSRQs, MaxMWs, MaxAHs int
+	// How many entries a queue can hold.
+	MaxSends, MaxRecvs, MaxCQEntries int
+	// How many spans, or inline bytes, one request can have.
+	MaxSendSpans, MaxRecvSpans, MaxInline int
+	// How many Reads and atomics a QP can have outstanding, and the largest MTU.
+	MaxReads, MaxMTU int
+	// The largest message and memory region, in bytes.
+	MaxMessage, MaxRegion uint64
+	// Which optional services the device has. All have RC.
+	UC, UD, Atomics bool
+}
+
+func exportInfo(info device.Info) Info {
+	return Info{Name: info.Name, Description: info.Description, Addrs: info.Addrs, Limits: Limits(info.Limits)}
+}
+
+// Info describes the device as it is now.
+func (d *Device) Info() Info { return exportInfo(d.backend.Info()) }
+
+// Limits returns the device's capacities.
+func (d *Device) Limits() Limits { return Limits(d.limits) }
+
+// Counters returns how often each notable thing has happened on the device,
+// such as "bad_icrc" or "retransmits".
+func (d *Device) Counters() map[string]uint64 { return d.backend.Counters() }
+
+// Path says how to reach a peer.
+type Path struct {
+	// Peer is the peer device's address. Port 0 means the default, 4791.
+	Peer netip.AddrPort
+	// Source is the local address to send from. The zero value follows the route.
+	Source netip.Addr
+	// LID is the peer's local identifier, on native InfiniBand only.
+	LID uint16
+	// TrafficClass holds the DSCP in its top six bits. The device sets the ECN bits.
+	TrafficClass uint8
+}
+
+// Route returns path with its defaults filled in, and the largest MTU that it
+// carries. It sends nothing.
+func (d *Device) Route(path Path) (routed Path, mtu int, err error) {
+	p, mtu, err := d.backend.Route(rdma.Path(path))
+	return Path(p), mtu, err
+}
+
+// Close closes the device and everything made from it, and wakes all waiters.
+func (d *Device) Close() error {
+	d.lifetimes.Lock()
+	defer d.lifetimes.Unlock()
+	if d.closed {
+		return nil
+	}
+	d.closed = true
+	defer d.events.close()
+	return errors.Join(d.closeObjectsLocked(), d.backend.Close())
+}

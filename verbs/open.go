@@ -1,0 +1,133 @@
+package verbs
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net/url"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/rdma"
+)
+
+// Mode is the protocol that an RC queue pair speaks on the wire. Programs see
+// the same verbs, with the same ordering, in each.
+type Mode uint8
+
+const (
+	// ModeAuto uses extended mode with Farwire peers and standard mode with others.
+	ModeAuto = Mode(rdma.ModeAuto)
+	// ModeStandard is RoCEv2 as NICs speak it.
+	ModeStandard = Mode(rdma.ModeStandard)
+	// ModeExtended is Farwire's protocol for networks that lose and reorder packets.
+	ModeExtended = Mode(rdma.ModeExtended)
+)
+
+func (m Mode) String() string { return rdma.Mode(m).String() }
+
+// MarshalText returns "auto", "standard" or "extended".
+func (m Mode) MarshalText() ([]byte, error) { return []byte(m.String()), nil }
+
+// UnmarshalText reads what MarshalText writes.
+func (m *Mode) UnmarshalText(text []byte) error {
+	for mode := ModeAuto; mode <= ModeExtended; mode++ {
+		if strings.EqualFold(string(text), mode.String()) {
+			*m = mode
+			return nil
+		}
+	}
+	return rdma.Errorf(ErrInvalid, "mode is %q; allowed: auto, standard, extended", text)
+}
+
+// Config holds the settings of a device. The zero value is ready to use.
+type Config struct {
+	// Mode forces a wire protocol.
+	Mode Mode
+	// KeyFile names a file made by "farwire keygen". The device then encrypts
+	// all its traffic, and refuses every peer that lacks the same key.
+	KeyFile string
+	// Spin is how long [CQ.Wait] polls before it sleeps. Zero means 50 µs, and
+	// a negative value means that it sleeps at once.
+	Spin time.Duration
+	// Logger receives the device's diagnostics. Nil discards them.
+	Logger *slog.Logger
+}
+
+const defaultSpin = 50 * time.Microsecond
+
+// A backend is one scheme of device names. Each adds itself from its own file.
+type backend struct {
+	open func(device.Config) (device.Device, error)
+	list func() []device.Info
+}
+
+var backends = map[string]backend{}
+
+// Open opens a device with the settings in the environment: FARWIRE_MODE,
+// FARWIRE_KEY_FILE and, if name is empty, FARWIRE_DEVICE.
+// See [Config.Open] for the names.
+func Open(name string) (*Device, error) {
+	config := Config{KeyFile: os.Getenv("FARWIRE_KEY_FILE")}
+	if err := config.Mode.UnmarshalText([]byte(cmp.Or(os.Getenv("FARWIRE_MODE"), "auto"))); err != nil {
+		return nil, fmt.Errorf("FARWIRE_MODE: %w", err)
+	}
+	return config.Open(cmp.Or(name, os.Getenv("FARWIRE_DEVICE")))
+}
+
+// Open opens the named device. It does not read the environment.
+//
+//	"" or "roce:"          RoCEv2 over UDP, on port 4791 of every address
+//	"roce://10.0.0.1"      on one address
+//	"roce://[::1]:5000"    on another port; port 0 picks a free one
+//	"shm:"                 shared memory, between processes of one host
+//	"ibv:mlx5_0"           a real NIC, through libibverbs; "ibv:" is the first
+//
+// Options follow a question mark, as in "roce:?offload=off". They are listed in
+// docs/devices.md.
+func (c Config) Open(name string) (*Device, error) {
+	name = cmp.Or(name, "roce:")
+	scheme, rest, _ := strings.Cut(name, ":")
+	b, ok := backends[scheme]
+	if !ok {
+		return nil, rdma.Errorf(ErrInvalid, "unknown device %q; a name starts with one of %s:",
+			name, strings.Join(slices.Sorted(maps.Keys(backends)), ":, "))
+	}
+	rest, query, _ := strings.Cut(strings.TrimPrefix(rest, "//"), "?")
+	options, err := url.ParseQuery(query)
+	if err != nil {
+		return nil, rdma.Errorf(ErrInvalid, "options of device %q: %w", name, err)
+	}
+	if c.Mode > ModeExtended {
+		return nil, rdma.Errorf(ErrInvalid, "Mode is %d; allowed: auto, standard, extended", c.Mode)
+	}
+	d := &Device{events: newEventQueue()}
+	d.backend, err = b.open(device.Config{
+		Name: rest, Options: options, Mode: rdma.Mode(c.Mode), KeyFile: c.KeyFile,
+		Spin:    max(cmp.Or(c.Spin, defaultSpin), 0),
+		Logger:  cmp.Or(c.Logger, slog.New(slog.DiscardHandler)),
+		OnEvent: d.events.add,
+	})
+	if err != nil {
+		return nil, fmt.Errorf("open %q: %w", name, err)
+	}
+	d.limits = d.backend.Info().Limits
+	return d, nil
+}
+
+// Devices lists the devices that this machine offers, the default first.
+func Devices() []Info {
+	var infos []Info
+	for _, scheme := range []string{"roce", "shm", "ibv"} {
+		if b, ok := backends[scheme]; ok {
+			for _, info := range b.list() {
+				infos = append(infos, exportInfo(info))
+			}
+		}
+	}
+	return infos
+}

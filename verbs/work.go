@@ -1,0 +1,130 @@
+package verbs
+
+import (
+	"net/netip"
+
+	"github.com/farwire/farwire/internal/rdma"
+)
+
+// Op is the operation of a work request or a completion.
+type Op uint8
+
+const (
+	OpSend            = Op(rdma.OpSend)            // into the peer's next receive buffer
+	OpSendImm         = Op(rdma.OpSendImm)         // a Send that also delivers Imm
+	OpSendInvalidate  = Op(rdma.OpSendInvalidate)  // a Send that also revokes the peer's key InvalidateKey
+	OpWrite           = Op(rdma.OpWrite)           // into Remote, unseen by the peer's program
+	OpWriteImm        = Op(rdma.OpWriteImm)        // a Write that also completes a receive, with Imm
+	OpRead            = Op(rdma.OpRead)            // from Remote
+	OpCompareSwap     = Op(rdma.OpCompareSwap)     // on the aligned word at Remote; the old value lands in Local
+	OpFetchAdd        = Op(rdma.OpFetchAdd)        // likewise
+	OpLocalInvalidate = Op(rdma.OpLocalInvalidate) // revokes the local key InvalidateKey
+	OpBind            = Op(rdma.OpBind)            // binds a memory window
+	OpRecv            = Op(rdma.OpRecv)            // in completions: a Send arrived
+	OpRecvWriteImm    = Op(rdma.OpRecvWriteImm)    // in completions: a Write with immediate arrived
+)
+
+func (o Op) String() string { return rdma.Op(o).String() }
+
+// SendFlags modify a send request.
+type SendFlags uint8
+
+const (
+	// Unsignaled leaves out the completion, unless the request fails. It is
+	// known to be done when a later request on the QP completes.
+	Unsignaled = SendFlags(rdma.Unsignaled)
+	// Fence holds the request until earlier Reads and atomics have completed.
+	// Without it, a Read may see the effect of a request posted after it.
+	Fence = SendFlags(rdma.Fence)
+	// Solicited wakes a receiver that asked only for solicited completions.
+	Solicited = SendFlags(rdma.Solicited)
+)
+
+// SendWR is a work request for a QP's send queue. Its data is in Local, Gather
+// or Inline; with none of them the message is empty.
+type SendWR struct {
+	ID    uint64 // returned in the completion
+	Op    Op
+	Flags SendFlags
+
+	Local  Span
+	Gather []Span // several buffers in place of Local; a Read scatters into them
+	Inline []byte // unregistered data for a Send or Write, copied during the post
+
+	Remote        Remote
+	Imm           uint32
+	InvalidateKey uint32
+	Compare, Swap uint64 // for OpCompareSwap; words are in each host's byte order
+	Add           uint64 // for OpFetchAdd
+
+	To   Destination // for a UD QP
+	Bind *Binding    // for OpBind
+}
+
+// Destination is where a UD Send goes.
+type Destination struct {
+	AH        *AH
+	QPN, QKey uint32
+}
+
+// RecvWR is a buffer for one incoming Send.
+type RecvWR struct {
+	ID      uint64 // returned in the completion
+	Local   Span
+	Scatter []Span // several buffers in place of Local
+}
+
+// GRHSize is the length of the network header that starts each UD receive buffer.
+const GRHSize = rdma.GRHSize
+
+// Status is the outcome of a work request. The numbers are those of libibverbs,
+// so a real NIC may give others.
+type Status uint8
+
+const (
+	StatusSuccess          = Status(rdma.StatusSuccess)
+	StatusLocalLength      = Status(rdma.StatusLocalLength)      // the message does not fit the buffer or the MTU
+	StatusLocalOperation   = Status(rdma.StatusLocalOperation)   // the QP cannot carry out the request
+	StatusLocalProtection  = Status(rdma.StatusLocalProtection)  // a Span has a bad key, range or rights
+	StatusFlushed          = Status(rdma.StatusFlushed)          // the QP had already failed
+	StatusBind             = Status(rdma.StatusBind)             // the window could not be bound
+	StatusBadResponse      = Status(rdma.StatusBadResponse)      // the peer's answer did not fit the request
+	StatusLocalAccess      = Status(rdma.StatusLocalAccess)      // the peer's request named memory it may not use
+	StatusRemoteInvalid    = Status(rdma.StatusRemoteInvalid)    // the peer found the request invalid or too long
+	StatusRemoteAccess     = Status(rdma.StatusRemoteAccess)     // Remote has a bad key, range or rights
+	StatusRemoteOperation  = Status(rdma.StatusRemoteOperation)  // the peer had a fault of its own
+	StatusRetryExceeded    = Status(rdma.StatusRetryExceeded)    // the peer did not answer
+	StatusRNRRetryExceeded = Status(rdma.StatusRNRRetryExceeded) // the peer posted no receive in time
+	StatusGeneral          = Status(rdma.StatusGeneral)          // any other fault
+)
+
+func (s Status) String() string { return rdma.Status(s).String() }
+
+// CompletionFlags say which optional fields of a [Completion] hold.
+type CompletionFlags uint8
+
+const (
+	HasImm         = CompletionFlags(rdma.HasImm)         // Imm
+	HasInvalidated = CompletionFlags(rdma.HasInvalidated) // InvalidatedKey
+	HasGRH         = CompletionFlags(rdma.HasGRH)         // the buffer starts with a valid network header
+)
+
+// Completion reports the end of a work request. ID, Op and QPN hold even when
+// the request failed.
+type Completion struct {
+	ID     uint64
+	Op     Op
+	Status Status
+	Flags  CompletionFlags
+	QPN    uint32 // the local QP
+	// Err is nil on success, and otherwise gives the cause in words. For a
+	// flushed request it wraps the QP's first error.
+	Err error
+	// Length is the size of the message, plus [GRHSize] for a UD receive.
+	Length         int
+	Imm            uint32
+	InvalidatedKey uint32
+	// From and FromQPN say where to answer a UD receive.
+	From    netip.AddrPort
+	FromQPN uint32
+}
