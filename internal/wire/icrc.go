@@ -115,8 +115,8 @@ func (s Seed) Seal(pkt []byte, ipID uint16) {
 // application is changing payload meanwhile.
 func (s Seed) SealCopy(pkt []byte, headerLen int, payload []byte, ipID uint16) {
 	end := len(pkt) - ICRCLen
-	for i := headerLen + len(payload); i < end; i++ {
-		pkt[i] = 0
+	if pad := pkt[headerLen+len(payload) : end]; len(pad) > 0 {
+		clear(pad)
 	}
 	le.PutUint32(pkt[end:], ^addPacketCopy(s.start(ipID), pkt, headerLen, payload))
 }
