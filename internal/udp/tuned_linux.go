@@ -28,6 +28,9 @@ func listenTuned(cfg Config) (Conn, error) {
 	if cfg.SourcePorts > maxSourcePorts {
 		return nil, fmt.Errorf("%d source ports asked for; the limit is %d", cfg.SourcePorts, maxSourcePorts)
 	}
+	if cfg.Share {
+		return listenShared(cfg)
+	}
 	fd, addr, err := bindSocket(cfg.Addr)
 	if err != nil {
 		return nil, err

@@ -254,22 +254,25 @@ func TestPacketPathDoesNotAllocate(t *testing.T) {
 	}
 	eachKind(t, func(t *testing.T, cfg Config) {
 		c := listen(t, cfg)
-		b := Batch{Data: make([]byte, 4096), SegmentSize: 512, From: loopback4, To: at(loopback4, c), TOS: 2}
-		allocs := testing.AllocsPerRun(200, func() {
-			send(t, c, b)
-			for got := 0; got < len(b.Data); {
-				c.Park(time.Second)
-				for _, d := range c.Receive() {
-					got += len(d.Data)
-				}
-			}
-			c.Disarm()
-			c.Park(time.Microsecond)
-		})
-		if allocs != 0 {
-			t.Errorf("%v allocations a batch", allocs)
-		}
+		checkAllocations(t, c, Batch{Data: make([]byte, 4096), SegmentSize: 512, From: loopback4, To: at(loopback4, c), TOS: 2})
 	})
+}
+
+func checkAllocations(t *testing.T, c Conn, toSelf Batch) {
+	allocs := testing.AllocsPerRun(200, func() {
+		send(t, c, toSelf)
+		for got := 0; got < len(toSelf.Data); {
+			c.Park(time.Second)
+			for _, d := range c.Receive() {
+				got += len(d.Data)
+			}
+		}
+		c.Disarm()
+		c.Park(time.Microsecond)
+	})
+	if allocs != 0 {
+		t.Errorf("%v allocations a batch", allocs)
+	}
 }
 
 func TestRouteAndAddrs(t *testing.T) {
