@@ -1,0 +1,150 @@
+package memory
+
+import (
+	"encoding/binary"
+	"runtime"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/farwire/farwire/internal/rdma"
+)
+
+// Buffer is a checked range of a Region. It holds no pointer to the memory, so
+// it can outlive its key. The zero Buffer is empty and always valid.
+type Buffer struct {
+	region         *Region
+	offset, length int
+	generation     uint32
+}
+
+// Len returns the size of the range.
+func (b *Buffer) Len() int { return b.length }
+
+// Region returns the region or window, which is nil for an empty Buffer, and
+// the range's offset in it.
+func (b *Buffer) Region() (*Region, int) { return b.region, b.offset }
+
+// Bytes returns the memory, or false if its key has been revoked.
+func (b *Buffer) Bytes() ([]byte, bool) {
+	if b.length == 0 {
+		return nil, true
+	}
+	if b.region.generation != b.generation {
+		return nil, false
+	}
+	return b.region.data[b.offset : b.offset+b.length], true
+}
+
+// List is the Buffers of one message, in order. The usual one needs no allocation.
+type List struct {
+	first  Buffer
+	rest   []Buffer
+	length int
+}
+
+// Reset empties the list and keeps its storage.
+func (l *List) Reset() { l.first.length, l.rest, l.length = 0, l.rest[:0], 0 }
+
+// Add appends b.
+func (l *List) Add(b Buffer) {
+	if l.length == 0 {
+		l.first = b
+	} else {
+		l.rest = append(l.rest, b)
+	}
+	l.length += b.length
+}
+
+// Len returns the size of the message.
+func (l *List) Len() int { return l.length }
+
+// From returns the contiguous memory that starts at offset, which is less than
+// Len, or nil if its key has been revoked.
+func (l *List) From(offset int) []byte {
+	b := &l.first
+	for i := 0; offset >= b.length; i++ {
+		offset -= b.length
+		b = &l.rest[i]
+	}
+	data, ok := b.Bytes()
+	if !ok {
+		return nil
+	}
+	return data[offset:]
+}
+
+// Read fills to from offset onward, and returns false if a key has been revoked.
+// The caller has checked the length.
+func (l *List) Read(to []byte, offset int) bool {
+	for len(to) > 0 {
+		n := copy(to, l.From(offset))
+		if n == 0 {
+			return false
+		}
+		to, offset = to[n:], offset+n
+	}
+	return true
+}
+
+// Write is the reverse of Read.
+func (l *List) Write(from []byte, offset int) bool {
+	for len(from) > 0 {
+		n := copy(l.From(offset), from)
+		if n == 0 {
+			return false
+		}
+		from, offset = from[n:], offset+n
+	}
+	return true
+}
+
+// barrier orders stores on processors that would reorder them.
+var barrier atomic.Uint32
+
+// PlaceLast copies the final piece of a Write. Its last word goes last, and in
+// one store, because programs poll that word to learn that the rest is there.
+func PlaceLast(to, from []byte) {
+	n := len(from)
+	if n == 0 {
+		return
+	}
+	tail := 8
+	if n < tail {
+		tail = 1
+	}
+	copy(to[:n-tail], from)
+	if runtime.GOARCH != "amd64" {
+		barrier.Add(1)
+	}
+	if tail == 1 {
+		to[n-1] = from[n-1]
+		return
+	}
+	binary.NativeEndian.PutUint64(to[n-8:], binary.NativeEndian.Uint64(from[n-8:]))
+}
+
+// Atomic applies a compare-and-swap or fetch-and-add to eight bytes and returns
+// their old value. It is atomic against the program's own atomics too, unless
+// the memory was registered at an address that misaligns it.
+func Atomic(word []byte, op rdma.Op, swapAdd, compare uint64) uint64 {
+	apply := func(old uint64) uint64 {
+		if op == rdma.OpFetchAdd {
+			return old + swapAdd
+		}
+		return swapAdd
+	}
+	address := unsafe.Pointer(&word[:8][0])
+	if uintptr(address)%8 != 0 {
+		old := binary.NativeEndian.Uint64(word)
+		if op == rdma.OpFetchAdd || old == compare {
+			binary.NativeEndian.PutUint64(word, apply(old))
+		}
+		return old
+	}
+	for aligned := (*uint64)(address); ; {
+		old := atomic.LoadUint64(aligned)
+		if op == rdma.OpCompareSwap && old != compare || atomic.CompareAndSwapUint64(aligned, old, apply(old)) {
+			return old
+		}
+	}
+}

@@ -1,0 +1,153 @@
+// Package memory is a device's table of keys: regions, windows and the checks
+// that keep every access inside one. It does no I/O and takes no lock.
+package memory
+
+import (
+	"errors"
+	"math/rand/v2"
+
+	"github.com/farwire/farwire/internal/rdma"
+)
+
+// Domain identifies a protection domain.
+type Domain uint64
+
+// Why an access is refused. They are fixed values because a peer can cause them.
+var (
+	ErrUnknownKey = errors.New("the key is unknown, revoked or of another protection domain")
+	ErrRange      = errors.New("the range is outside the key's memory")
+	ErrRights     = errors.New("the key lacks that right")
+	ErrRevoked    = errors.New("the memory was deregistered or revoked while in use")
+)
+
+// Region is what a key opens: a memory region, or a window on one.
+type Region struct {
+	data       []byte
+	base       uint64
+	domain     Domain
+	key        uint32
+	access     rdma.Access
+	generation uint32 // changes when the key is revoked, which kills its Buffers
+	open       bool
+	windowType int     // 0 for a memory region
+	parent     *Region // of a bound window
+	boundQP    any     // of a bound type 2 window
+	windows    int     // bound to this region
+
+	// Owner is the back end's own record of a memory region.
+	Owner any
+}
+
+// Key returns the present key.
+func (r *Region) Key() uint32 { return r.key }
+
+// Access returns the rights that the key grants.
+func (r *Region) Access() rdma.Access { return r.access }
+
+// IsWindow reports whether r is a memory window.
+func (r *Region) IsWindow() bool { return r.windowType != 0 }
+
+// Table holds a device's keys. A key's top 24 bits find its Region.
+type Table struct {
+	regions map[uint32]*Region
+	random  *rand.Rand
+	// Consecutive requests mostly use the same keys.
+	lastLocal, lastRemote *Region
+}
+
+// NewTable returns an empty table that draws its keys from random.
+func NewTable(random *rand.Rand) *Table {
+	none := &Region{}
+	return &Table{regions: map[uint32]*Region{}, random: random, lastLocal: none, lastRemote: none}
+}
+
+func (t *Table) add(r *Region) *Region {
+	for r.key>>8 == 0 || t.regions[r.key>>8] != nil {
+		r.key = t.random.Uint32()
+	}
+	t.regions[r.key>>8] = r
+	return r
+}
+
+// Register adds a memory region whose first byte has the address base.
+func (t *Table) Register(domain Domain, data []byte, base uint64, access rdma.Access) *Region {
+	return t.add(&Region{data: data, base: base, domain: domain, access: access, open: true})
+}
+
+// Remove deletes a region or window. No Buffer reaches its memory afterwards.
+func (t *Table) Remove(r *Region) error {
+	if r.windows > 0 {
+		return rdma.Errorf(rdma.ErrBusy, "%d memory windows are bound to the region; invalidate or close them first", r.windows)
+	}
+	r.revoke()
+	if t.regions[r.key>>8] == r {
+		delete(t.regions, r.key>>8)
+	}
+	return nil
+}
+
+func (r *Region) revoke() {
+	if r.parent != nil {
+		r.parent.windows--
+	}
+	r.data, r.parent, r.boundQP, r.open = nil, nil, nil, false
+	r.generation++
+}
+
+func (t *Table) find(last **Region, domain Domain, key uint32) *Region {
+	r := *last
+	if r.key != key || !r.open {
+		if r = t.regions[key>>8]; r == nil || r.key != key || !r.open {
+			return nil
+		}
+		*last = r
+	}
+	if r.domain != domain {
+		return nil
+	}
+	return r
+}
+
+// Remote checks a peer's access through qp. An empty range needs no valid key.
+func (t *Table) Remote(domain Domain, qp any, key uint32, addr uint64, length uint32, need rdma.Access) (Buffer, error) {
+	if length == 0 {
+		return Buffer{}, nil
+	}
+	r := t.find(&t.lastRemote, domain, key)
+	if r == nil || r.windowType == 2 && r.boundQP != qp {
+		return Buffer{}, ErrUnknownKey
+	}
+	return r.buffer(addr, uint64(length), need)
+}
+
+// Local checks the spans of a work request, and stores them in list.
+func (t *Table) Local(list *List, domain Domain, spans []rdma.Span, need rdma.Access) error {
+	list.Reset()
+	for i := range spans {
+		span := &spans[i]
+		if span.Length == 0 {
+			continue
+		}
+		var b Buffer
+		err := ErrUnknownKey
+		if r := t.find(&t.lastLocal, domain, span.Key); r != nil && r.windowType == 0 {
+			b, err = r.buffer(span.Addr, uint64(span.Length), need)
+		}
+		if err != nil {
+			return rdma.Errorf(err, "local span %d (%d bytes at %#x): %v", i, span.Length, span.Addr, err)
+		}
+		list.Add(b)
+	}
+	return nil
+}
+
+func (r *Region) buffer(addr, length uint64, need rdma.Access) (Buffer, error) {
+	if r.access&need != need {
+		return Buffer{}, ErrRights
+	}
+	offset, size := addr-r.base, uint64(len(r.data))
+	if addr < r.base || offset > size || length > size-offset {
+		return Buffer{}, ErrRange
+	}
+	return Buffer{region: r, offset: int(offset), length: int(length), generation: r.generation}, nil
+}
