@@ -75,3 +75,13 @@ func (s CMSIDRStatus) Reason() CMReason {
 	}
 	return CMReasonUnsupported
 }
+
+// SIDRStatus returns the failure that matches a reject reason.
+func (r CMReason) SIDRStatus() CMSIDRStatus {
+	for _, status := range []CMSIDRStatus{CMSIDRNoListener, CMSIDRNoQP} {
+		if status.Reason() == r {
+			return status
+		}
+	}
+	return CMSIDRRejected
+}
