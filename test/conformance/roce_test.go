@@ -1,0 +1,45 @@
+package conformance_test
+
+import (
+	"net"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/conformance"
+	"github.com/farwire/farwire/verbs"
+)
+
+func TestRoCE(t *testing.T) {
+	standard := verbs.Config{Mode: verbs.ModeStandard}
+	for _, c := range []struct {
+		name, host, options string
+		config              verbs.Config
+	}{
+		{"standard", "127.0.0.1", "", standard},
+		{"extended", "127.0.0.1", "", verbs.Config{Mode: verbs.ModeExtended}},
+		{"auto", "127.0.0.1", "", verbs.Config{}},
+		{"IPv6", "::1", "", standard},
+		{"no_offloads", "127.0.0.1", "?offload=off", standard},
+		{"portable_sockets", "127.0.0.1", "?sockets=portable", standard},
+		{"small_buffer", "127.0.0.1", "?buffer=212992", standard},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			addr := netip.MustParseAddr(c.host)
+			anyPort := netip.AddrPortFrom(addr, 0).String()
+			probe, err := net.ListenPacket("udp", anyPort)
+			if err != nil {
+				testenv.Missing(t, "needs the address %v: %v", addr, err)
+			}
+			probe.Close()
+			open := func() (*verbs.Device, error) { return c.config.Open("roce://" + anyPort + c.options) }
+			if dev, err := open(); err == nil {
+				dev.Close()
+			} else if strings.Contains(err.Error(), "unknown device") {
+				t.Skip(err)
+			}
+			conformance.Run(t, conformance.Target{Open: open, Addr: addr})
+		})
+	}
+}
