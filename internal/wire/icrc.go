@@ -96,6 +96,12 @@ func CapturedSeed(network, udp []byte) Seed {
 	return Seed{state: state}
 }
 
+// LocalRouteSeed is CapturedSeed for a native InfiniBand packet that has a
+// local route header and no GRH. Switches may change its virtual lane.
+func LocalRouteSeed(lrh []byte) Seed {
+	return Seed{state: addWord(addWord(0xffffffff, le.Uint32(lrh)|0xf0), le.Uint32(lrh[4:]))}
+}
+
 func (s Seed) start(ipID uint16) uint32 {
 	if s.ipv4 {
 		return s.state ^ ipv4IDField.of(ipID)
