@@ -76,15 +76,16 @@ type Route struct {
 	Service   uint64
 }
 
-// member reduces a route to what decides its receiver.
+// member reduces a route to what decides its receiver. Top bytes that differ
+// only in their lowest bit belong to one slot.
 func (r Route) member() Route {
 	switch {
 	case r.QPN != wire.MADQPN:
-		return Route{Slot: uint8(r.QPN >> 16)}
+		return Route{Slot: uint8(r.QPN>>16) &^ 1}
 	case r.ByService:
 		return Route{ByService: true, Service: r.Service}
 	}
-	return Route{Slot: r.Slot}
+	return Route{Slot: r.Slot &^ 1}
 }
 
 type header struct {

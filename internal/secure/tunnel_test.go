@@ -24,7 +24,7 @@ var (
 	toService = Route{QPN: 1, ByService: true, Service: 0x01061d2f}
 )
 
-const slotA, slotB = 5, 9
+const slotA, slotB = 4, 8
 
 // pair is a sender, a, and a receiver, b, in virtual time.
 type pair struct {

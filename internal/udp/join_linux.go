@@ -13,6 +13,10 @@ import (
 )
 
 const (
+	// namePrefix starts every abstract socket name. The drop-in library relies
+	// on it, and on "farwire-" in a memfd's name, to find our descriptors.
+	namePrefix = "@farwire/"
+
 	// settleTime is how long a port may be in use with no member to be seen,
 	// as it is while the first arrives or the last leaves.
 	settleTime = time.Second
@@ -30,7 +34,7 @@ func slotName(addr netip.AddrPort, slot uint8) *unix.SockaddrUnix {
 	if addr.Addr().IsUnspecified() {
 		where = fmt.Sprintf("*:%d", addr.Port())
 	}
-	return &unix.SockaddrUnix{Name: fmt.Sprintf("@farwire/1/%s/%d", where, slot)}
+	return &unix.SockaddrUnix{Name: fmt.Sprintf("%s1/%s/%d", namePrefix, where, slot)}
 }
 
 func linkSocket() (int, error) {
@@ -43,7 +47,7 @@ func linkSocket() (int, error) {
 func shuffledSlots() []uint8 {
 	slots := make([]uint8, MaxMembers)
 	for i, n := range rand.Perm(MaxMembers) {
-		slots[i] = uint8(n + 1)
+		slots[i] = uint8(2 * (n + 1))
 	}
 	return slots
 }

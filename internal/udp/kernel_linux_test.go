@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
-	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -22,18 +21,40 @@ var (
 	labPeer  = netip.MustParseAddrPort("10.9.0.2:4791")
 )
 
-// enterLab moves the test's thread to a new network namespace, and returns the
-// far end of its interface tun0.
-func enterLab(t *testing.T) *os.File {
+const labVariable = "FARWIRE_TEST_IN_LAB"
+
+// inLab runs the test again in a process with its own network namespace, and
+// there calls test with the far end of the interface tun0.
+func inLab(t *testing.T, test func(tun *os.File)) {
+	if os.Getenv(labVariable) != "" {
+		test(openTun(t))
+		return
+	}
 	testenv.Root(t)
 	testenv.Tools(t, "ip", "tc")
-	runtime.LockOSThread() // for good, so that the thread ends with the test
-	if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
+	if _, err := os.Stat("/dev/net/tun"); err != nil {
+		testenv.Missing(t, "needs tun devices: %v", err)
+	}
+	child := exec.Command("/proc/self/exe", "-test.v", "-test.run=^"+strings.ReplaceAll(t.Name(), "/", "$/^")+"$")
+	child.Env = append(os.Environ(), labVariable+"=1", "GORACE=atexit_sleep_ms=0")
+	child.SysProcAttr = &unix.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}
+	out, err := child.CombinedOutput()
+	if errors.Is(err, unix.EPERM) {
 		testenv.Missing(t, "needs network namespaces: %v", err)
 	}
+	if err != nil || !strings.Contains(string(out), "--- PASS: "+t.Name()) {
+		t.Fatalf("%v:\n%s", err, out)
+	}
+}
+
+func eachKindInLab(t *testing.T, test func(*testing.T, Config, *os.File)) {
+	eachKind(t, func(t *testing.T, cfg Config) { inLab(t, func(tun *os.File) { test(t, cfg, tun) }) })
+}
+
+func openTun(t *testing.T) *os.File {
 	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	if err != nil {
-		testenv.Missing(t, "needs /dev/net/tun: %v", err)
+		t.Fatal(err)
 	}
 	request, _ := unix.NewIfreq("tun0")
 	request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI)
@@ -70,8 +91,7 @@ func nextIPv4(t *testing.T, tun *os.File) []byte {
 
 // The ICRC covers these fields, so the driver must be able to predict them.
 func TestIPv4HeadersOnTheWire(t *testing.T) {
-	eachKind(t, func(t *testing.T, cfg Config) {
-		tun := enterLab(t)
+	eachKindInLab(t, func(t *testing.T, cfg Config, tun *os.File) {
 		cfg.SourcePorts = 3
 		shared := cfg
 		shared.Share = true
@@ -97,8 +117,7 @@ func TestIPv4HeadersOnTheWire(t *testing.T) {
 }
 
 func TestSendNamesTheCause(t *testing.T) {
-	eachKind(t, func(t *testing.T, cfg Config) {
-		enterLab(t)
+	eachKindInLab(t, func(t *testing.T, cfg Config, _ *os.File) {
 		shell(t, "ip addr add fd09::1/64 dev tun0 nodad", "ip route add blackhole 10.8.0.0/24")
 		c, peer6 := listen(t, cfg), netip.MustParseAddrPort("[fd09::2]:4791")
 		counted, segments := c.CountsIDs(), c.MaxSegments()
@@ -131,15 +150,22 @@ func TestSendNamesTheCause(t *testing.T) {
 }
 
 func TestAddressesComeAndGo(t *testing.T) {
-	eachKind(t, func(t *testing.T, cfg Config) {
-		enterLab(t)
+	eachKindInLab(t, func(t *testing.T, cfg Config, _ *os.File) {
 		c := listen(t, cfg)
 		shell(t, "ip addr add fe80::9/64 dev tun0 nodad", "ip addr add 10.6.0.1/24 dev tun0")
 		added := []netip.Addr{netip.MustParseAddr("fe80::9%tun0"), netip.MustParseAddr("10.6.0.1")}
+		peer := listen(t, Config{})
 		for _, ip := range added {
-			send(t, c, Batch{Data: []byte{1}, From: ip, To: at(ip.WithZone(""), c)})
-			if d := collect(t, c, 1)[0]; d.From.Port() != c.LocalAddr().Port() || d.From.Addr().WithZone("") != ip.WithZone("") || d.To != at(ip, c) {
-				t.Errorf("got %+v", d)
+			var got []Datagram
+			finishes(t, func() { // the portable path finds addresses by looking now and then
+				for len(got) == 0 || got[0].To != at(ip, c) {
+					_, _ = peer.Send(Batch{Data: []byte{1}, From: ip, To: at(ip.WithZone(""), c)})
+					c.Park(50 * time.Millisecond)
+					got = c.Receive()
+				}
+			})
+			if got[0].From != at(ip, peer) {
+				t.Errorf("got %+v", got[0])
 			}
 		}
 		addrs, err := Addrs()
@@ -154,9 +180,8 @@ func TestAddressesComeAndGo(t *testing.T) {
 }
 
 func TestParkWaitsForRoom(t *testing.T) {
-	for _, cfg := range []Config{{}, {NoOffload: true}} {
-		t.Run("", func(t *testing.T) {
-			enterLab(t)
+	inLab(t, func(*os.File) {
+		for _, cfg := range []Config{{}, {NoOffload: true}} {
 			shell(t, "tc qdisc add dev tun0 root tbf rate 8kbit burst 20k limit 10m")
 			c := listen(t, cfg)
 			offer(c.(*tunedConn).sockets[0].fd, option{unix.SOL_SOCKET, unix.SO_SNDBUF, 32 << 10})
@@ -171,8 +196,8 @@ func TestParkWaitsForRoom(t *testing.T) {
 			shell(t, "tc qdisc del dev tun0 root")
 			finishes(t, func() { c.Park(-1) })
 			send(t, c, b)
-		})
-	}
+		}
+	})
 }
 
 func TestRefusedOffloadFallsBack(t *testing.T) {

@@ -58,7 +58,7 @@ type forwarder struct {
 func (f *forwarder) forward(slot uint8, d Datagram) (present bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.links == nil || slot == commonSlot || slot > MaxMembers {
+	if f.links == nil || slot == commonSlot || slot > 2*MaxMembers {
 		return false
 	}
 	f.message = appendForwarded(f.message[:0], d)

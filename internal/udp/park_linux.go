@@ -31,7 +31,7 @@ type parker struct {
 	raw                  syscall.RawConn
 	state                atomic.Int32
 
-	mu     sync.Mutex // orders changes to the epoll set with close
+	mu     sync.Mutex // orders changes to the epoll set with stopParking
 	armed  atomic.Bool
 	closed bool
 
@@ -65,7 +65,7 @@ func newParker(socket int) (*parker, error) {
 		err = p.control(unix.EPOLL_CTL_ADD, p.timer, unix.EPOLLIN|unix.EPOLLET)
 	}
 	if err != nil {
-		p.close()
+		p.stopParking()
 		return nil, os.NewSyscallError("set up epoll", err)
 	}
 	return p, nil
@@ -156,7 +156,7 @@ func (p *parker) awaitRoom(fd int) {
 
 func (p *parker) Yield() { _, _, _ = syscall.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
-func (p *parker) close() {
+func (p *parker) stopParking() {
 	p.mu.Lock()
 	p.closed = true
 	p.mu.Unlock()

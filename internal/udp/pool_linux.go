@@ -1,6 +1,7 @@
 package udp
 
 import (
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -9,26 +10,31 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// MaxMembers is how many Conns may share an address. Their slots start at 1.
-const MaxMembers = 128
+// MaxMembers is how many Conns may share an address. Slots are the even numbers
+// from 2 to 252: slot 0 holds QP 1, and slot 254 the multicast QPN.
+const MaxMembers = 126
 
 const (
 	bthSize    = 12
-	qpnOffset  = 5 // of the destination QPN, whose first byte is the slot
+	qpnOffset  = 5 // of the destination QPN, whose top seven bits are the slot
 	commonSlot = 0 // QP 1, and whatever belongs to no slot
 )
+
+// slotOfByte returns the slot that owns a QPN or an ID with this top byte.
+func slotOfByte(top uint8) uint8 { return top &^ 1 }
 
 // steer is the classic BPF program that picks a socket for a datagram. A
 // datagram too short for the load goes to socket 0 as well.
 var steer = []unix.SockFilter{
 	{Code: unix.BPF_LD | unix.BPF_B | unix.BPF_ABS, K: qpnOffset},
+	{Code: unix.BPF_ALU | unix.BPF_RSH | unix.BPF_K, K: 1},
 	{Code: unix.BPF_JMP | unix.BPF_JGT | unix.BPF_K, K: MaxMembers, Jt: 1},
 	{Code: unix.BPF_RET | unix.BPF_A},
 	{Code: unix.BPF_RET | unix.BPF_K, K: commonSlot},
 }
 
 // A pool is the descriptors that the members of one address have in common: a
-// socket for each slot, then the file whose locks are claims.
+// socket for each slot, at half its number, then the file whose locks are claims.
 //
 // The kernel renumbers the sockets of a SO_REUSEPORT group when one closes. So
 // all are made at once, and stored as a message that nobody consumes in a Unix
@@ -81,12 +87,17 @@ func createPool(first int, addr netip.AddrPort) (vault int, err error) {
 	}
 	p = append(p, claims)
 
-	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return -1, os.NewSyscallError("socketpair", err)
 	}
 	defer unix.Close(pair[0])
-	if err := sendDescriptors(pair[0], p...); err != nil {
+	// The name lets a forked child recognise its copy, and close it.
+	err = os.NewSyscallError("name the vault", unix.Bind(pair[1], &unix.SockaddrUnix{Name: namePrefix + "vault/" + rand.Text()}))
+	if err == nil {
+		err = sendDescriptors(pair[0], p...)
+	}
+	if err != nil {
 		unix.Close(pair[1])
 		return -1, err
 	}

@@ -18,6 +18,8 @@ const (
 	tosLead = 8
 )
 
+var localhost = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+
 // sender writes to the bound socket and to the send-only ones.
 type sender struct {
 	sockets []sendSocket
@@ -115,6 +117,8 @@ func (s *sender) prepare(socket *sendSocket, b *Batch) {
 	s.controlSize = 0
 	switch {
 	case !s.local.IsUnspecified() || !b.From.IsValid():
+	case b.From == b.To.Addr() && (b.From == localhost || b.From == netip.IPv6Loopback()):
+		// The only routes whose source is certain. Any other may change unseen.
 	case b.From.Is4():
 		info := s.addControl(unix.IPPROTO_IP, unix.IP_PKTINFO, unix.SizeofInet4Pktinfo)
 		*(*unix.Inet4Pktinfo)(unsafe.Pointer(&info[0])) = unix.Inet4Pktinfo{Spec_dst: b.From.As4()}

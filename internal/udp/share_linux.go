@@ -71,7 +71,7 @@ func (c *sharedConn) open(cfg Config) error {
 	if c.claims, err = openClaims(p[claimsIndex], c.member.slot); err != nil {
 		return err
 	}
-	if c.tunedConn, err = newTunedConn(cfg, p.take(int(c.member.slot)), addr); err != nil {
+	if c.tunedConn, err = newTunedConn(cfg, p.take(int(c.member.slot/2)), addr); err != nil {
 		c.claims.close()
 		return err
 	}
@@ -177,7 +177,7 @@ func (c *sharedConn) destination(pkt []byte) uint8 {
 		return c.member.slot
 	}
 	if [3]byte(pkt[qpnOffset:]) != [3]byte{0, 0, 1} || c.owner == nil {
-		return pkt[qpnOffset]
+		return slotOfByte(pkt[qpnOffset])
 	}
 	slot, service, byService := c.owner(pkt)
 	if byService {
@@ -185,7 +185,7 @@ func (c *sharedConn) destination(pkt []byte) uint8 {
 			return owner
 		}
 	}
-	return slot
+	return slotOfByte(slot)
 }
 
 // Receive empties the socket before the inbox, so that a DREQ does not
@@ -218,7 +218,7 @@ func run(data []byte, size int) int {
 	}
 	end := size
 	for ; end+bthSize <= len(data); end += size {
-		if data[end+qpnOffset] != data[qpnOffset] {
+		if slotOfByte(data[end+qpnOffset]) != slotOfByte(data[qpnOffset]) {
 			return end
 		}
 	}
@@ -231,7 +231,7 @@ func (c *sharedConn) sort(got []Datagram) []Datagram {
 	for _, d := range got {
 		for rest := d.Data; len(rest) > 0; rest = rest[len(d.Data):] {
 			n := run(rest, d.SegmentSize)
-			if n >= bthSize && rest[qpnOffset] == commonSlot {
+			if n >= bthSize && slotOfByte(rest[qpnOffset]) == commonSlot {
 				n = min(n, d.SegmentSize) // each has its own owner
 			}
 			d.Data = rest[:n:n]

@@ -74,12 +74,12 @@ func TestEveryMemberGetsItsOwn(t *testing.T) {
 	for len(members) < MaxMembers {
 		members = append(members, listen(t, sharing(first.LocalAddr())))
 	}
-	if _, err := Listen(sharing(first.LocalAddr())); !errors.Is(err, ErrPortInUse) || !strings.Contains(err.Error(), "128 devices") {
+	if _, err := Listen(sharing(first.LocalAddr())); !errors.Is(err, ErrPortInUse) || !strings.Contains(err.Error(), "126 devices") {
 		t.Errorf("one too many: %v", err)
 	}
 	peer, to := listen(t, on(Config{}, loopback4)), at(loopback4, first)
 	for _, m := range members {
-		for _, p := range [][]byte{toSlot(slotOf(m)), packet(1, slotOf(m), 0)} {
+		for _, p := range [][]byte{toSlot(slotOf(m)), toSlot(slotOf(m) + 1), packet(1, slotOf(m), 0), packet(1, slotOf(m)+1, 0)} {
 			send(t, peer, Batch{Data: p, To: to, TOS: 0x62})
 			if d := expect(t, m, p)[0]; d.From != peer.LocalAddr() || d.To != to || d.TOS != 0x62 {
 				t.Fatalf("got %+v", d)
@@ -108,7 +108,7 @@ func TestMergedSegmentsReachTheirOwners(t *testing.T) {
 		want := map[Conn][][]byte{}
 		for i := range 2 + rng.IntN(30) {
 			m := []Conn{a, b}[rng.IntN(2)]
-			p := toSlot(slotOf(m))
+			p := toSlot(slotOf(m) + uint8(rng.IntN(2)))
 			if rng.IntN(4) == 0 {
 				p = packet(1, slotOf(m), 0)
 			}
@@ -177,7 +177,7 @@ func TestServices(t *testing.T) {
 		t.Errorf("a repeated release ended a later claim: %v", err)
 	}
 	// What belongs to nobody still reaches a driver, to be counted or answered.
-	for _, p := range [][]byte{{1, 2, 3}, toSlot(0), toSlot(255), packet(1, 200, 0)} {
+	for _, p := range [][]byte{{1, 2, 3}, toSlot(0), toSlot(1), toSlot(255), packet(1, 254, 0)} {
 		send(t, peer, Batch{Data: p, To: b.LocalAddr()})
 		expect(t, b, p)
 	}

@@ -91,7 +91,7 @@ func (c *tunedConn) Close() error {
 		return nil
 	}
 	c.closed = true
-	c.parker.close()
+	c.stopParking()
 	// A late call must not reach whatever gets these numbers next.
 	for i := range c.sockets {
 		unix.Close(c.sockets[i].fd)

@@ -38,12 +38,12 @@ type Config struct {
 	SourcePorts int
 
 	// Share lets Conns of one user, in any processes, listen on the same Addr.
-	// Each gets the packets whose destination QPN starts with its Slot.
+	// Each gets the packets whose destination QPN is in its Slot.
 	Share bool
 	// Owner says whom a packet for QP 1 concerns. If byService is set, that is
-	// the member that claimed service, or else the one in slot. When there is
-	// no such member, any one gets the packet. Owner is called from several
-	// goroutines with unchecked packets of 12 bytes or more.
+	// the member that claimed service, or else the one that has slot as a top
+	// byte. When there is no such member, any one gets the packet. Owner is
+	// called from several goroutines with unchecked packets of 12 bytes or more.
 	Owner func(pkt []byte) (slot uint8, service uint64, byService bool)
 }
 
@@ -116,8 +116,8 @@ type Conn interface {
 	// Yield lets others run, between polls that found nothing.
 	Yield()
 
-	// Slot returns the top byte of every QPN that this Conn must use, if it
-	// shares its address.
+	// Slot returns an even number, if this Conn shares its address. Its QPNs
+	// must then have slot or slot+1 as their top byte.
 	Slot() (slot uint8, shared bool)
 	// Claim reserves a service among those that share the address, or fails
 	// with ErrClaimed. The claim ends with release, Close or the process.
