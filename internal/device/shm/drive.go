@@ -1,0 +1,273 @@
+//go:build linux
+
+package shm
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/farwire/farwire/internal/rdma"
+)
+
+const (
+	// A program that polls this often is trusted to go on, and doorbells stop.
+	pollsToTrust = 16
+	// Ticks find out that it has stopped. They slow down while it has not.
+	firstTick = time.Millisecond
+	lastTick  = 8 * time.Millisecond
+	// yieldEvery lets a peer that shares our core run.
+	yieldEvery = 8 * time.Microsecond
+)
+
+// driver decides who does the device's work. While the program polls, it does,
+// and peers make no system calls. Otherwise peers ring doorbells, and the links'
+// goroutines answer. An idle device has no timer.
+type driver struct {
+	mu      sync.Mutex
+	wanting atomic.Int32 // goroutines that wait for mu; spinners give way to them
+
+	polled    bool // peers have been told to ring no doorbells
+	polls     uint64
+	pollsSeen uint64 // at the last tick, or when polled was cleared
+	spinners  int
+	helping   bool   // a goroutine is finishing work that its starter left
+	served    uint64 // frames that needed this device but woke no waiter
+
+	runnable rdma.Queue[*queuePair] // can transmit more
+	watched  []*queuePair           // wait for a peer or a time
+
+	timer   *time.Timer
+	start   time.Time
+	tickAt  rdma.Time
+	ticking bool // the next tick is within period
+	period  time.Duration
+}
+
+func (d *driver) lock() {
+	if !d.mu.TryLock() {
+		d.wanting.Add(1)
+		d.mu.Lock()
+		d.wanting.Add(-1)
+	}
+}
+
+func (d *driver) unlock() { d.mu.Unlock() }
+
+// lockIfFree is for spinners, which would otherwise starve everyone else.
+func (d *driver) lockIfFree() bool { return d.wanting.Load() == 0 && d.mu.TryLock() }
+
+func (d *driver) now() rdma.Time { return rdma.Time(time.Since(d.start)) }
+
+func (d *Device) startDriver() {
+	d.start, d.tickAt, d.period = time.Now(), rdma.Never, firstTick
+	d.timer = time.AfterFunc(time.Hour, d.tick)
+	d.timer.Stop()
+}
+
+// progress visits each link, then gives each runnable QP a turn.
+func (d *Device) progress(thorough bool) {
+	for _, l := range d.links {
+		l.visit(thorough)
+	}
+	for range d.runnable.Len() {
+		qp := *d.runnable.Front()
+		*d.runnable.Front() = nil
+		d.runnable.Pop()
+		qp.runnable = false
+		qp.transmit(nil)
+	}
+}
+
+func (d *Device) hasWork() bool {
+	for _, l := range d.links {
+		if l.err == nil && l.in.ready() {
+			return true
+		}
+	}
+	return d.runnable.Len() > 0
+}
+
+// poll is progress on behalf of a program that may call again.
+func (d *Device) poll() {
+	d.polls++
+	if !d.polled && d.polls-d.pollsSeen > pollsToTrust {
+		d.setPolled(true)
+	}
+	d.progress(false)
+}
+
+func (d *Device) setPolled(polled bool) {
+	d.polled, d.pollsSeen = polled, d.polls
+	for _, l := range d.links {
+		if l.err == nil {
+			l.setPolling(polled)
+		}
+	}
+	if polled {
+		d.keepTicking()
+	} else {
+		d.period = firstTick
+	}
+}
+
+// rest is for a caller that is about to sleep.
+func (d *Device) rest() {
+	if d.spinners == 0 {
+		d.setPolled(false)
+	}
+	d.work()
+}
+
+// work makes progress, and sees that someone does what is left.
+func (d *Device) work() {
+	d.progress(true)
+	d.handOver()
+}
+
+func (d *Device) handOver() {
+	if d.helping || d.closed || d.spinners > 0 || !d.hasWork() {
+		return
+	}
+	d.helping = true
+	d.workers.Go(func() {
+		d.lock()
+		defer d.unlock()
+		for d.progress(true); d.hasWork(); d.progress(true) {
+			d.unlock()
+			runtime.Gosched()
+			d.lock()
+		}
+		d.helping = false
+	})
+}
+
+// serve answers a doorbell. While the peer keeps sending what completes nothing
+// here, such as Writes to registered memory, it polls in the program's place.
+func (d *Device) serve() {
+	d.lock()
+	defer d.unlock()
+	served := d.served
+	d.progress(true)
+	if d.served != served && d.spin > 0 && d.spinners == 0 {
+		d.spinFor(d.spin, func() bool { return d.closed }, &d.served)
+	}
+	if !d.polled {
+		d.setPolled(false) // the peer set our word when it rang
+	}
+	d.work()
+}
+
+// spinFor makes progress until done reports true, or for this long since activity
+// last changed. It lets go of the lock meanwhile.
+func (d *Device) spinFor(limit time.Duration, done func() bool, activity *uint64) {
+	var began, yielded time.Time
+	seen := *activity
+	for i := 1; !done(); i++ {
+		changed := false
+		if i%32 == 0 {
+			changed, seen = *activity != seen, *activity
+		}
+		d.unlock()
+		if i%32 == 0 {
+			switch now := time.Now(); {
+			case began.IsZero() || changed:
+				began, yielded = now, now
+			case now.Sub(began) >= limit:
+				d.lock()
+				return
+			case now.Sub(yielded) >= yieldEvery:
+				yield()
+				yielded = time.Now()
+			}
+		}
+		d.lockLast()
+		d.progress(false)
+	}
+}
+
+// lockLast takes the lock after those who already wait for it, within reason.
+func (d *driver) lockLast() {
+	for range 256 {
+		if d.lockIfFree() {
+			return
+		}
+	}
+	runtime.Gosched()
+	d.lock()
+}
+
+// yield offers the processor to other goroutines, then to other processes.
+func yield() {
+	runtime.Gosched()
+	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+}
+
+func (d *Device) keepTicking() {
+	if !d.ticking {
+		d.ticking = true
+		d.tickBy(d.now().Add(d.period))
+	}
+}
+
+func (d *Device) tickBy(when rdma.Time) {
+	if when < d.tickAt && !d.closed {
+		d.tickAt = when
+		d.timer.Reset(when.Sub(d.now()))
+	}
+}
+
+func (d *Device) tick() {
+	d.lock()
+	defer d.unlock()
+	d.tickAt, d.ticking = rdma.Never, false
+	if d.closed {
+		return
+	}
+	if d.polled && d.polls == d.pollsSeen && d.spinners == 0 {
+		d.setPolled(false)
+	}
+	d.progress(true)
+	d.checkWatched()
+	d.work()
+	if d.polled {
+		d.pollsSeen, d.period = d.polls, min(2*d.period, lastTick)
+		d.keepTicking()
+	} else {
+		d.nudgeAll()
+	}
+}
+
+func (d *Device) nudgeAll() {
+	for _, l := range d.links {
+		l.nudge()
+	}
+}
+
+// watch has ticks look at qp for as long as it waits. Posting reads no clock.
+func (d *Device) watch(qp *queuePair) {
+	if !qp.watched {
+		qp.watched, qp.stalledSince = true, rdma.Never
+		d.watched = append(d.watched, qp)
+	}
+	d.keepTicking()
+}
+
+func (d *Device) checkWatched() {
+	now, next := d.now(), rdma.Never
+	kept := 0
+	for i := 0; i < len(d.watched); i++ { // a check can add to the list
+		qp := d.watched[i]
+		when, waiting := qp.checkTime(now)
+		if qp.watched = waiting; waiting {
+			d.watched[kept], next = qp, min(next, when)
+			kept++
+		}
+	}
+	clear(d.watched[kept:])
+	d.watched = d.watched[:kept]
+	d.tickBy(next)
+}

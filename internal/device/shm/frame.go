@@ -1,0 +1,89 @@
+//go:build linux
+
+package shm
+
+import "github.com/farwire/farwire/internal/rdma"
+
+// version covers the socket messages, the layout of a link's memory and the
+// meaning of frames. Both ends must have the same.
+const version = 1
+
+type frameKind uint8
+
+const (
+	frameRC frameKind = iota + 1 // part of a request; these three follow the order of rdma.QPType
+	frameUC
+	frameUD
+	frameResume // a receive was posted after verdictNoReceive
+	frameConnect
+	frameAccept
+	frameReject
+	frameDisconnect
+)
+
+func requestKind(service rdma.QPType) frameKind { return frameRC + frameKind(service) }
+
+// Flags of a frame.
+const (
+	flagSolicited  = 1 << iota
+	flagWantPermit // the requester would like to map the region
+	flagPlaced     // the requester has copied the Write's data itself
+)
+
+// header describes a frame. It lies in shared memory, in the host's byte order.
+type header struct {
+	kind     frameKind
+	op       rdma.Op
+	flags    uint8
+	verdict  verdict
+	size     uint32 // of this frame's payload
+	position uint32 // of the payload in the lane's data, unless it is inline
+	to, from uint32 // QPNs
+	psn      uint32 // counts messages, not frames
+	length   uint32 // of the whole message
+	offset   uint32 // of this frame in the message
+	imm      uint32
+	key      uint32 // the remote key, or the Q_Key
+	addr     uint64 // the remote address, or the number of a connection request
+}
+
+// verdict is what the consumer made of a frame.
+type verdict uint8
+
+const (
+	verdictDone       verdict = iota
+	verdictAbsent             // no such QP or listener is ready; worth trying again
+	verdictOutOfOrder         // an earlier frame was refused, or the PSNs disagree
+	verdictNoReceive
+	verdictBusy // a listener's queue is full
+	verdictInvalid
+	verdictAccess
+	verdictFault
+)
+
+// answer is the consumer's reply to a frame. The zero answer, by far the
+// commonest, is not written, so that the slot's cache line need not move.
+type answer struct {
+	verdict verdict
+	// value is the RNR delay in microseconds with verdictNoReceive, and the
+	// number of receives left after a frame with flagPlaced.
+	value uint32
+
+	// A permit, if rights is not zero.
+	rights     uint8
+	generation uint32
+	region     uint64
+}
+
+// put writes a over fields of the header that have served their purpose.
+func (h *header) put(a answer) {
+	h.verdict, h.imm, h.flags, h.key, h.addr = a.verdict, a.value, a.rights, a.generation, a.region
+	h.kind = 0
+}
+
+func (h *header) answer() answer {
+	if h.kind != 0 {
+		return answer{}
+	}
+	return answer{verdict: h.verdict, value: h.imm, rights: h.flags, generation: h.key, region: h.addr}
+}

@@ -1,0 +1,10 @@
+package verbs
+
+import (
+	"github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/device/shm"
+)
+
+func init() {
+	backends["shm"] = backend{open: shm.Open, list: func() []device.Info { return []device.Info{shm.Describe()} }}
+}

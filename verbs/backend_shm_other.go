@@ -1,0 +1,19 @@
+//go:build !linux
+
+package verbs
+
+import (
+	"errors"
+
+	"github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/rdma"
+)
+
+func init() {
+	backends["shm"] = backend{
+		open: func(device.Config) (device.Device, error) {
+			return nil, rdma.Errorf(errors.ErrUnsupported, "the shm device needs Linux; use \"roce:\", which also works within one host")
+		},
+		list: func() []device.Info { return nil },
+	}
+}
