@@ -23,13 +23,13 @@ func expectError(t *testing.T, err, kind error, pattern string) {
 	}
 }
 
-func expectReject(t *testing.T, err error, reason wire.CMReason) *rdma.RejectError {
+func expectReject(t *testing.T, err error, reason wire.CMReason) (private []byte) {
 	t.Helper()
 	reject, ok := errors.AsType[*rdma.RejectError](err)
 	if !ok || wire.CMReason(reject.Reason) != reason {
 		t.Fatalf("error is %q, want a rejection because %v", err, reason)
 	}
-	return reject
+	return reject.PrivateData
 }
 
 func TestParametersCrossAndConnectionEnds(t *testing.T) {
@@ -180,8 +180,8 @@ func TestRejectIsRepeated(t *testing.T) {
 	n.dropFirst(wire.CMRej, 2)
 	c := client.dial(server)
 	n.run(time.Second)
-	if reject := expectReject(t, c.Err, wire.CMReasonConsumer); !bytes.HasPrefix(reject.PrivateData, []byte("full\x00")) || len(server.conns) != 1 {
-		t.Fatalf("got %q, and the server saw %d requests", reject.PrivateData, len(server.conns))
+	if private := expectReject(t, c.Err, wire.CMReasonConsumer); !bytes.HasPrefix(private, []byte("full\x00")) || len(server.conns) != 1 {
+		t.Fatalf("got %q, and the server saw %d requests", private, len(server.conns))
 	}
 }
 
@@ -298,9 +298,10 @@ func TestCloseFromEveryState(t *testing.T) {
 			c := client.dial(server)
 			for i := range step {
 				n.run(time.Millisecond)
-				if i == 2 {
+				switch i {
+				case 2:
 					n.must(server.conns[0].Accept(n.now, server.params()))
-				} else if i == 5 {
+				case 5:
 					n.must(c.Confirm())
 				}
 			}
@@ -350,8 +351,8 @@ func TestResolve(t *testing.T) {
 	if r := good.Remote; good.Err != nil || r.QPN != 77 || r.QKey != 88 || !bytes.HasPrefix(r.Private, []byte("yes")) || len(server.conns) != 3 {
 		t.Fatalf("got %+v, %v; the server had %d connections", r, good.Err, len(server.conns))
 	}
-	if reject := expectReject(t, bad.Err, wire.CMReasonConsumer); !bytes.HasPrefix(reject.PrivateData, []byte("no")) {
-		t.Fatalf("the rejection says %q", reject.PrivateData)
+	if private := expectReject(t, bad.Err, wire.CMReasonConsumer); !bytes.HasPrefix(private, []byte("no")) {
+		t.Fatalf("the rejection says %q", private)
 	}
 	expectReject(t, nobody.Err, wire.CMReasonNoListener)
 	n.expectEmpty()

@@ -89,12 +89,12 @@ func (h *host) dialWith(to *host, kind rdma.QPType, local Params) *Conn {
 func (h *host) dial(to *host) *Conn { return h.dialWith(to, rdma.RC, h.params()) }
 
 func (h *host) agree(e Event) {
-	switch {
-	case e.Kind == Requested:
+	switch e.Kind {
+	case Requested:
 		if c := e.Conn.Listener.Next(); c != nil {
 			h.net.must(c.Accept(h.net.now, h.params()))
 		}
-	case e.Kind == Replied:
+	case Replied:
 		h.net.must(e.Conn.Confirm())
 	}
 }
