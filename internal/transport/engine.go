@@ -1,0 +1,149 @@
+// Package transport is the RDMA protocol engine: queue pairs, and their requester
+// and responder in both wire modes.
+//
+// It has no goroutine, lock, socket, clock or global randomness. A driver
+// serialises all calls, and after each one that gives the engine work:
+//
+//  1. calls PollTransmit until it has nothing more, and sends what it returns;
+//  2. arranges to call HandleTimeout at NextDeadline.
+package transport
+
+import (
+	"math/rand/v2"
+	"net/netip"
+
+	"github.com/farwire/farwire/internal/cc"
+	"github.com/farwire/farwire/internal/memory"
+	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/wire"
+)
+
+// Limits are the engine's capacities. Memory follows use, not these.
+var Limits = rdma.Limits{
+	MaxQPs: 1<<17 - 1, MaxCQs: 1 << 18, MaxMRs: 1 << 18, MaxPDs: 1 << 18, MaxSRQs: 1 << 17, MaxMWs: 1 << 18, MaxAHs: 1 << 20,
+	MaxSends: 1 << 15, MaxRecvs: 1 << 15, MaxCQEntries: 1 << 22,
+	MaxSendSpans: 32, MaxRecvSpans: 32, MaxInline: 1024,
+	MaxReads: 128, MaxMTU: 4096, MaxMessage: 1 << 31, MaxRegion: 1 << 47,
+	UC: true, UD: true, Atomics: true,
+}
+
+// Config is what an Engine is made with.
+type Config struct {
+	// Random must be unpredictable outside tests: it gives keys and nonces.
+	Random *rand.ChaCha8
+	Mode   rdma.Mode
+	// SourcePorts are the UDP ports to send from. Only the first receives.
+	SourcePorts []uint16
+	// Buffer is the size of the receive socket's buffer, as the kernel counts
+	// it. Peers are taken to have the same unless they say otherwise.
+	Buffer int
+	// Slot, if not zero, is the top seven bits of every QPN, as an even byte.
+	Slot uint8
+	// Congestion replaces each mode's default algorithm.
+	Congestion cc.Algorithm
+
+	OnEvent func(rdma.Event)
+	// OnManagement receives what is sent to QP 1, and keeps nothing.
+	// meta.From is where to answer.
+	OnManagement func(now rdma.Time, meta Meta, mad []byte)
+}
+
+// Engine is one device's protocol state.
+type Engine struct {
+	config Config
+	random *rand.Rand
+	qps    map[uint32]*QP
+	lastQP *QP
+	peers  map[netip.AddrPort]*peer
+
+	ready      rdma.Queue[*QP]
+	heldAcks   []*QP
+	timers     timerHeap
+	management management
+	batch      batch
+	header     wire.Header // of the packet being handled
+	flow       flowCache
+
+	// Keys holds the device's memory regions and windows.
+	Keys *memory.Table
+	// Counters may be added to by the driver too.
+	Counters Counters
+}
+
+// New returns an engine with no queue pairs.
+func New(config Config) *Engine {
+	e := &Engine{
+		config: config, random: rand.New(config.Random),
+		qps: map[uint32]*QP{}, peers: map[netip.AddrPort]*peer{},
+	}
+	e.Keys = memory.NewTable(e.random)
+	return e
+}
+
+func (e *Engine) findQP(number uint32) *QP {
+	if qp := e.lastQP; qp != nil && qp.number == number {
+		return qp
+	}
+	e.lastQP = e.qps[number]
+	return e.lastQP
+}
+
+// newQPN returns a random free QPN. The caller has checked that there is one.
+func (e *Engine) newQPN() uint32 {
+	prefix, mask := uint32(0), uint32(rdma.Max24)
+	if e.config.Slot != 0 {
+		prefix, mask = uint32(e.config.Slot)<<16, 1<<17-1
+	}
+	for {
+		// 0 and 1 are management QPs, and all ones means multicast.
+		if n := prefix | e.random.Uint32()&mask; n > 1 && n != rdma.Max24 && e.qps[n] == nil {
+			return n
+		}
+	}
+}
+
+// PollTransmit builds the next batch of packets in buf, or returns false if
+// there is nothing to send now. QPs take turns, a batch each.
+func (e *Engine) PollTransmit(now rdma.Time, buf []byte, offload Offload) (Transmit, bool) {
+	b := &e.batch
+	if e.management.queue.Len() > 0 {
+		b.reset(buf, offload, nil)
+		e.management.transmit(b)
+		return b.Transmit, true
+	}
+	for e.ready.Len() > 0 {
+		qp := *e.ready.Front()
+		*e.ready.Front() = nil
+		e.ready.Pop()
+		qp.isReady = false
+		b.reset(buf, offload, qp)
+		qp.transmit(now, b)
+		if b.count > 0 {
+			e.Counters[PacketsSent] += uint64(b.count)
+			e.Counters[BytesSent] += uint64(len(b.Data))
+			if b.full {
+				qp.makeReady()
+			}
+			return b.Transmit, true
+		}
+	}
+	return Transmit{}, false
+}
+
+// HasWork reports whether PollTransmit might return something.
+func (e *Engine) HasWork() bool { return e.ready.Len() > 0 || e.management.queue.Len() > 0 }
+
+// ReleaseAcks makes ready the acknowledgements that were waiting to share a
+// system call with the program's reply. The driver calls it when the program
+// has had its chance: at its next poll, and before anyone sleeps.
+func (e *Engine) ReleaseAcks() {
+	for _, qp := range e.heldAcks {
+		qp.isHeld = false
+		if qp.owesAck() {
+			qp.replies = false
+			qp.makeReady()
+		}
+	}
+	clear(e.heldAcks)
+	e.heldAcks = e.heldAcks[:0]
+}
