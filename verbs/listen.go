@@ -46,7 +46,8 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 	info := request.Info()
 	return &Request{
 		LocalAddr: info.Local.String(), RemoteAddr: info.Remote.String(), Type: QPType(info.Type),
-		Peer: Endpoint(info.Peer), PrivateData: info.PrivateData, device: l.device, backend: request,
+		Peer: Endpoint(info.Peer), PeerReads: info.PeerReads,
+		PrivateData: info.PrivateData, device: l.device, backend: request,
 	}, nil
 }
 
@@ -58,6 +59,7 @@ type Request struct {
 	LocalAddr, RemoteAddr string
 	Type                  QPType   // the type of QP that can accept it
 	Peer                  Endpoint // the dialling QP
+	PeerReads             int      // how many Reads and atomics it would have outstanding
 	PrivateData           []byte   // zero bytes may follow what the peer sent
 
 	device  *Device

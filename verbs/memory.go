@@ -39,6 +39,9 @@ const (
 	RemoteRead   = Access(rdma.RemoteRead)   // peers may Read
 	RemoteAtomic = Access(rdma.RemoteAtomic) // peers may use atomics; an MR needs LocalWrite too
 	WindowBind   = Access(rdma.WindowBind)   // memory windows may be bound to the region
+	// OnDemand lets the region span addresses that are not mapped, or not yet.
+	// A request that names such an address fails. Each request is slower.
+	OnDemand = Access(rdma.OnDemand)
 )
 
 // MR is a registered memory region.
@@ -64,7 +67,9 @@ func (pd *PD) Alloc(size int, access Access) (*MR, error) {
 	})
 }
 
-// Register makes buf a region, addressed by offsets from zero.
+// Register makes buf a region. Its addresses are offsets from zero, except on a
+// real NIC, where they start at buf's offset in its page. [MR.Span] and
+// [MR.Remote] allow for that.
 func (pd *PD) Register(buf []byte, access Access) (*MR, error) {
 	return pd.RegisterAt(buf, 0, access)
 }
@@ -72,17 +77,13 @@ func (pd *PD) Register(buf []byte, access Access) (*MR, error) {
 // RegisterAt is like Register, but the first byte of buf has the address base.
 // C programs use their own pointers as addresses.
 func (pd *PD) RegisterAt(buf []byte, base uint64, access Access) (*MR, error) {
-	if err := rdma.CheckRange("the base address", base, 0, math.MaxUint64-uint64(len(buf))); err != nil {
-		return nil, err
-	}
 	return pd.newMR(&MR{buf: buf, base: base}, len(buf), access, func() (device.MR, error) {
 		return pd.backend.Register(buf, base, rdma.Access(access))
 	})
 }
 
 func (pd *PD) newMR(mr *MR, size int, access Access, build func() (device.MR, error)) (*MR, error) {
-	err := errors.Join(checkRegionAccess(access),
-		rdma.CheckRange("the region's size (see MaxRegion)", uint64(size), 0, pd.device.limits.MaxRegion))
+	err := pd.checkRegion(size, mr.base, access)
 	if err != nil {
 		return nil, err
 	}
@@ -90,17 +91,44 @@ func (pd *PD) newMR(mr *MR, size int, access Access, build func() (device.MR, er
 		return nil, err
 	}
 	mr.lkey, mr.rkey = mr.backend.Keys()
+	if moved, ok := mr.backend.(device.Rebased); ok {
+		mr.base = moved.Base()
+	}
 	return mr, nil
 }
 
-func checkRegionAccess(access Access) error {
-	const known = LocalWrite | Access(rdma.RemoteAccess) | WindowBind
+func (pd *PD) checkRegion(size int, base uint64, access Access) error {
+	const known = LocalWrite | Access(rdma.RemoteAccess) | WindowBind | OnDemand
 	if access&^known != 0 {
 		return rdma.Errorf(ErrInvalid, "access is %#x; allowed: the bits of %#x", uint32(access), uint32(known))
 	}
 	if access&(RemoteWrite|RemoteAtomic) != 0 && access&LocalWrite == 0 {
 		return rdma.Errorf(ErrInvalid, "RemoteWrite and RemoteAtomic need LocalWrite too")
 	}
+	return errors.Join(
+		rdma.CheckRange("the region's size (see MaxRegion)", uint64(size), 0, pd.device.limits.MaxRegion),
+		rdma.CheckRange("the base address", base, 0, math.MaxUint64-uint64(size)))
+}
+
+// Reregister changes the region as if by [PD.RegisterAt], but keeps its keys.
+// Requests that name the old memory fail. It must not run at the same time as
+// another method of mr. Only the roce: device supports it.
+func (mr *MR) Reregister(pd *PD, buf []byte, base uint64, access Access) error {
+	backend, ok := mr.backend.(device.Reregisterer)
+	if !ok {
+		return rdma.Errorf(errors.ErrUnsupported, "this device cannot change a region; close it and register again")
+	}
+	mr.device.lifetimes.Lock()
+	defer mr.device.lifetimes.Unlock()
+	if err := errors.Join(mr.usable(), pd.usableOn(mr.device), pd.checkRegion(len(buf), base, access)); err != nil {
+		return err
+	}
+	if err := backend.Reregister(pd.backend, buf, base, rdma.Access(access)); err != nil {
+		return err
+	}
+	mr.uses[0].users--
+	pd.users++
+	mr.uses[0], mr.buf, mr.base = &pd.object, buf, base
 	return nil
 }
 

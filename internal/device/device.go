@@ -75,6 +75,15 @@ type MR interface {
 	Close() error
 }
 
+// Reregisterer is an MR that can change in all but its keys.
+type Reregisterer interface {
+	Reregister(pd PD, buf []byte, base uint64, access rdma.Access) error
+}
+
+// Rebased is an MR whose first address is not the one asked for. A NIC needs that
+// address to have the same offset in its page as the memory has.
+type Rebased interface{ Base() uint64 }
+
 // MW is a memory window.
 type MW interface {
 	// Key returns the window's first key. Binding changes only its low 8 bits.
@@ -151,6 +160,7 @@ type RequestInfo struct {
 	Local, Remote Addr
 	Type          rdma.QPType
 	Peer          rdma.Endpoint
+	PeerReads     int // how many Reads and atomics the dialler would have outstanding
 	PrivateData   []byte
 }
 

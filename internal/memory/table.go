@@ -17,6 +17,7 @@ var (
 	ErrUnknownKey = errors.New("the key is unknown, revoked or of another protection domain")
 	ErrRange      = errors.New("the range is outside the key's memory")
 	ErrRights     = errors.New("the key lacks that right")
+	ErrUnmapped   = errors.New("the range is not mapped, or not writable")
 	ErrRevoked    = errors.New("the memory was deregistered or revoked while in use")
 )
 
@@ -53,6 +54,9 @@ type Table struct {
 	random  *rand.Rand
 	// Consecutive requests mostly use the same keys.
 	lastLocal, lastRemote *Region
+
+	// Probe, if set, says whether memory of an OnDemand region can be touched.
+	Probe func(data []byte, write bool) bool
 }
 
 // NewTable returns an empty table that draws its keys from random.
@@ -76,12 +80,30 @@ func (t *Table) Register(domain Domain, data []byte, base uint64, access rdma.Ac
 
 // Remove deletes a region or window. No Buffer reaches its memory afterwards.
 func (t *Table) Remove(r *Region) error {
-	if r.windows > 0 {
-		return rdma.Errorf(rdma.ErrBusy, "%d memory windows are bound to the region; invalidate or close them first", r.windows)
+	if err := r.checkUnbound(); err != nil {
+		return err
 	}
 	r.revoke()
 	if t.regions[r.key>>8] == r {
 		delete(t.regions, r.key>>8)
+	}
+	return nil
+}
+
+// Reregister changes a memory region but for its key. No Buffer reaches its old
+// memory afterwards.
+func (r *Region) Reregister(domain Domain, data []byte, base uint64, access rdma.Access) error {
+	if err := r.checkUnbound(); err != nil {
+		return err
+	}
+	r.revoke()
+	r.data, r.base, r.domain, r.access, r.open = data, base, domain, access, true
+	return nil
+}
+
+func (r *Region) checkUnbound() error {
+	if r.windows > 0 {
+		return rdma.Errorf(rdma.ErrBusy, "%d memory windows are bound to the region; invalidate or close them first", r.windows)
 	}
 	return nil
 }
@@ -117,7 +139,7 @@ func (t *Table) Remote(domain Domain, qp any, key uint32, addr uint64, length ui
 	if r == nil || r.windowType == 2 && r.boundQP != qp {
 		return Buffer{}, ErrUnknownKey
 	}
-	return r.buffer(addr, uint64(length), need)
+	return t.buffer(r, addr, uint64(length), need)
 }
 
 // Local checks the spans of a work request, and stores them in list.
@@ -131,7 +153,7 @@ func (t *Table) Local(list *List, domain Domain, spans []rdma.Span, need rdma.Ac
 		var b Buffer
 		err := ErrUnknownKey
 		if r := t.find(&t.lastLocal, domain, span.Key); r != nil && r.windowType == 0 {
-			b, err = r.buffer(span.Addr, uint64(span.Length), need)
+			b, err = t.buffer(r, span.Addr, uint64(span.Length), need)
 		}
 		if err != nil {
 			return rdma.Errorf(err, "local span %d (%d bytes at %#x): %v", i, span.Length, span.Addr, err)
@@ -141,13 +163,17 @@ func (t *Table) Local(list *List, domain Domain, spans []rdma.Span, need rdma.Ac
 	return nil
 }
 
-func (r *Region) buffer(addr, length uint64, need rdma.Access) (Buffer, error) {
+func (t *Table) buffer(r *Region, addr, length uint64, need rdma.Access) (Buffer, error) {
 	if r.access&need != need {
 		return Buffer{}, ErrRights
 	}
 	offset, size := addr-r.base, uint64(len(r.data))
 	if addr < r.base || offset > size || length > size-offset {
 		return Buffer{}, ErrRange
+	}
+	const writes = rdma.LocalWrite | rdma.RemoteWrite | rdma.RemoteAtomic
+	if r.access&rdma.OnDemand != 0 && t.Probe != nil && !t.Probe(r.data[offset:][:length], need&writes != 0) {
+		return Buffer{}, ErrUnmapped
 	}
 	return Buffer{region: r, offset: int(offset), length: int(length), generation: r.generation}, nil
 }

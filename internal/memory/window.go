@@ -41,7 +41,7 @@ func (t *Table) Bind(domain Domain, qp any, window, region *Region, b *rdma.Bind
 	if b.Access&(rdma.RemoteWrite|rdma.RemoteAtomic) != 0 {
 		need |= rdma.LocalWrite
 	}
-	target, err := region.buffer(b.Addr, b.Length, need)
+	target, err := t.buffer(region, b.Addr, b.Length, need)
 	if err != nil {
 		return fmt.Errorf("the region needs WindowBind, LocalWrite if peers are to write, and room for the range: %w", err)
 	}

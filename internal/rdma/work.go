@@ -60,6 +60,8 @@ const (
 	RemoteRead
 	RemoteAtomic
 	WindowBind
+	_
+	OnDemand
 
 	RemoteAccess = RemoteWrite | RemoteRead | RemoteAtomic
 )

@@ -37,8 +37,9 @@ type Config struct {
 	// Buffer is the size of the receive socket's buffer, as the kernel counts
 	// it. Peers are taken to have the same unless they say otherwise.
 	Buffer int
-	// Slot, if not zero, is the top seven bits of every QPN, as an even byte.
-	Slot uint8
+	// Slot, if HasSlot is set, is the top seven bits of every QPN, as an even byte.
+	Slot    uint8
+	HasSlot bool
 	// Congestion replaces each mode's default algorithm.
 	Congestion cc.Algorithm
 
@@ -91,7 +92,7 @@ func (e *Engine) findQP(number uint32) *QP {
 // newQPN returns a random free QPN. The caller has checked that there is one.
 func (e *Engine) newQPN() uint32 {
 	prefix, mask := uint32(0), uint32(rdma.Max24)
-	if e.config.Slot != 0 {
+	if e.config.HasSlot {
 		prefix, mask = uint32(e.config.Slot)<<16, 1<<17-1
 	}
 	for {
