@@ -14,6 +14,8 @@
 // an error. GB is 1e9 payload bytes; latencies are full round trips.
 // Where rmem_max is 212992, give the udp-bw modes window=262144. Off loopback,
 // 4096-byte payloads need an MTU of at least 4140.
+//
+//nolint:errcheck // the calls left unchecked cannot fail usefully
 package main
 
 import (

@@ -1,5 +1,6 @@
 //go:build linux && amd64
 
+//nolint:errcheck // futexes and unmapping cannot fail usefully here
 package main
 
 import (

@@ -1,5 +1,6 @@
 //go:build linux && amd64
 
+//nolint:errcheck // sock's methods end the process on an error
 package main
 
 import (

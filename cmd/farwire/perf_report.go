@@ -35,7 +35,10 @@ func printResult(out io.Writer, r perf.Result) error {
 }
 
 func pathText(r perf.Result) string {
-	text := fmt.Sprintf("%s, %s mode", r.Device, r.Mode)
+	text := r.Device
+	if !strings.HasPrefix(r.Device, r.Mode) {
+		text += fmt.Sprintf(", %s mode", r.Mode)
+	}
 	if r.MTU > 0 {
 		text += fmt.Sprintf(", MTU %d", r.MTU)
 	}

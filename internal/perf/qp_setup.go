@@ -1,7 +1,6 @@
 package perf
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -207,8 +206,10 @@ func (e *qpEnd) describe(r *Result) {
 	}
 	stats := first.Stats()
 	r.Device, r.MTU, r.Retransmits = e.Info().Name, first.Attr().MTU, e.retransmits()
-	// A QP that has not settled on extended mode is speaking the standard one.
-	r.Mode, r.Encrypted = cmp.Or(stats.Mode, verbs.ModeStandard).String(), stats.Encrypted
+	r.Mode, r.Encrypted = stats.Mode.String(), stats.Encrypted
+	if stats.Mode == verbs.ModeAuto { // the device has no wire modes
+		r.Mode = Device{Name: r.Device}.scheme()
+	}
 }
 
 func (e *qpEnd) retransmits() (total uint64) {

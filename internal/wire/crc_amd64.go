@@ -17,6 +17,8 @@ var (
 )
 
 // foldKeys[n] multiplies a remainder's two halves to move it n words along.
+//
+//nolint:unused // the assembly reads it
 var foldKeys = func() (keys [maxShort/4 + 1][2]uint64) {
 	var powers [len(keys) + 1]uint32 // x^(32n)
 	powers[0] = polynomialOne
