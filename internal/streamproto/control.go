@@ -1,0 +1,300 @@
+package streamproto
+
+import (
+	"fmt"
+	"math/bits"
+
+	"github.com/farwire/farwire/internal/slab"
+)
+
+const (
+	inputSize = 1 << 10
+	// maxJunk is how far the next intact header may lie from a damaged one.
+	maxJunk = 64 * maxSegment
+	// A batch holds headers and short payloads in one block, and long payloads beside it.
+	batchHeaders = 8 << 10
+	batchBytes   = 2 * maxSegment
+)
+
+// control is the state of the TCP connection. What is owed to the peer is kept
+// as flags, not frames, so a peer that never reads cannot make it grow.
+type control struct {
+	input  [inputSize]byte
+	filled int
+	serial uint64 // of the last intact frame
+	frame  frame  // the one whose payload is coming
+	body   piece  // that payload
+	have   int    // how much of it has come
+	junk   int    // bytes skipped in search of a header
+	search uint   // ticks since that search began
+	lost   error  // why the connection is of no more use
+
+	down                                   *note
+	describe                               *note
+	bye                                    *frame
+	lostOwed, pingOwed, pongOwed, inviting bool
+}
+
+// note is a frame with a short payload.
+type note struct {
+	frame
+	text []byte
+}
+
+// tick repeats, ever more seldom, the request whose answer may be damaged too.
+func (c *control) tick() {
+	if c.junk > 0 {
+		c.search++
+		c.lostOwed = c.lostOwed || c.search >= 4 && bits.OnesCount(c.search) == 1
+	}
+}
+
+// ControlBuffer returns where to read the next bytes from TCP. The driver may
+// fill it while other calls are made, and then calls ControlRead or ControlLost.
+func (s *Session) ControlBuffer() []byte {
+	c := &s.control
+	if c.body.block != nil {
+		return c.body.data[c.have:]
+	}
+	return c.input[c.filled:]
+}
+
+// ControlRead takes n bytes that were put in ControlBuffer.
+func (s *Session) ControlRead(n int) {
+	c := &s.control
+	if c.body.block != nil {
+		c.have += n
+		s.finishPayload()
+		return
+	}
+	rest, size := c.input[:c.filled+n], s.config.in.headerSize()
+	for len(rest) >= size && s.err == nil {
+		f := &c.frame
+		if !s.config.in.get(rest, f) || f.serial <= c.serial || f.flags&flagLink != 0 {
+			rest = rest[1:]
+			s.skipJunk()
+			continue
+		}
+		rest, c.serial = rest[size:], f.serial
+		if c.junk > 0 {
+			c.junk, c.search = 0, 0
+			s.controlDamaged() // the search may have passed over more frames
+		}
+		rest = rest[s.startFrame(f, rest):]
+	}
+	if s.err != nil {
+		rest = nil
+	}
+	c.filled = copy(c.input[:], rest)
+}
+
+func (s *Session) skipJunk() {
+	switch s.control.junk++; s.control.junk {
+	case 1:
+		s.Counters.Damaged++
+		s.controlDamaged()
+	case maxJunk:
+		s.violation("it sent %d bytes with no frame among them", maxJunk)
+	}
+}
+
+// startFrame handles a header, and returns how much of rest is its payload.
+func (s *Session) startFrame(f *frame, rest []byte) int {
+	c := &s.control
+	switch {
+	case !s.handleAck(f):
+	case (f.kind == kindData || f.kind == kindEnd) && !s.admit(f):
+	case !f.hasPayload():
+		s.handleControl(f, piece{})
+	case f.kind != kindData && f.length > maxNote:
+		s.violation("it sent a note of %d bytes", f.length)
+	default:
+		block := s.config.Pool.Get(int(f.length))
+		c.body = piece{block.Bytes[:f.length], block}
+		c.have = copy(c.body.data, rest)
+		s.finishPayload()
+		return c.have
+	}
+	return 0
+}
+
+func (s *Session) finishPayload() {
+	c := &s.control
+	if c.have < len(c.body.data) {
+		return
+	}
+	body := c.body
+	c.body = piece{}
+	switch {
+	case s.err != nil:
+	case c.frame.kind == kindData:
+		s.handleControl(&c.frame, body)
+		return
+	case s.config.in.verify(body.data, &c.frame):
+		s.handleControl(&c.frame, body)
+	default:
+		s.Counters.Damaged++
+		s.controlDamaged()
+	}
+	body.block.Release()
+}
+
+// handleControl acts on a whole frame. It takes over the block of a segment.
+func (s *Session) handleControl(f *frame, body piece) {
+	switch f.kind {
+	case kindAck:
+	case kindData, kindEnd:
+		s.handleControlSegment(f, body)
+	case kindBye:
+		s.handleBye(f)
+	case kindOffer, kindAnswer, kindDown, kindInvite:
+		s.handleNegotiation(f, body.data)
+	case kindPing:
+		s.control.pongOwed, s.rx.urgent = true, true
+	case kindPong:
+		s.handlePong()
+	case kindLost:
+		s.startAgain()
+	default:
+		s.violation("it sent a frame of type %d by TCP", f.kind)
+	}
+}
+
+func (s *Session) handleControlSegment(f *frame, body piece) {
+	s.active = true
+	// Anything else is a repeat, or follows damage and will be repeated. While
+	// the link has segments under way, it brings this one too.
+	if f.offset != s.rx.received || s.link != nil && s.link.arriving.Len() > 0 {
+		body.block.Release()
+	} else if !s.deliver(f, body) {
+		s.controlDamaged()
+	}
+}
+
+// controlDamaged recovers from the loss of an unknown frame. That may itself have
+// been a request to start again, so both ends do.
+func (s *Session) controlDamaged() {
+	s.control.lostOwed = true
+	s.startAgain()
+}
+
+func (s *Session) startAgain() {
+	s.LinkFailed(fmt.Errorf("%w, by TCP", errDamaged))
+	s.tx.rewind()
+	s.rx.urgent, s.active = true, true
+}
+
+// ControlLost reports that TCP has ended or failed. The driver no longer uses
+// ControlBuffer. A link that still answers carries the stream alone.
+func (s *Session) ControlLost(cause error) {
+	c := &s.control
+	c.body.block.Release()
+	c.body, c.junk = piece{}, 0
+	c.lost, s.active = fmt.Errorf("%w: %w", ErrCut, cause), true
+	if !s.Up() {
+		s.end(c.lost)
+		return
+	}
+	s.link.probeOwed, s.link.silence = true, 0
+}
+
+// Batch is output for the TCP connection.
+type Batch struct {
+	Buffers [][]byte
+
+	blocks  []*slab.Block
+	headers []byte // the unused part of blocks[0]
+	joined  bool   // the last buffer ends where headers begins
+	size    int
+}
+
+// Release empties a batch that has been written. It counts as a call on the session.
+func (b *Batch) Release() {
+	for _, block := range b.blocks {
+		block.Release()
+	}
+	clear(b.blocks)
+	clear(b.Buffers)
+	*b = Batch{Buffers: b.Buffers[:0], blocks: b.blocks[:0]}
+}
+
+// keep adds the next n bytes of headers to the output.
+func (b *Batch) keep(n int) {
+	if last := len(b.Buffers) - 1; b.joined {
+		b.Buffers[last] = b.Buffers[last][:len(b.Buffers[last])+n]
+	} else {
+		b.Buffers = append(b.Buffers, b.headers[:n])
+	}
+	b.headers, b.joined, b.size = b.headers[n:], true, b.size+n
+}
+
+// WantsControl reports whether PullControl has anything to give.
+func (s *Session) WantsControl() bool {
+	c := &s.control
+	if s.err != nil || c.lost != nil {
+		return c.bye != nil
+	}
+	return c.down != nil || c.describe != nil || c.lostOwed || c.pingOwed || c.pongOwed || c.inviting ||
+		!s.Up() && (s.rx.due() || !s.config.NoFallback && s.tx.unsent() != nil)
+}
+
+// PullControl fills an empty batch with the next bytes for TCP.
+func (s *Session) PullControl(b *Batch) {
+	b.blocks = append(b.blocks, s.config.Pool.Get(batchHeaders))
+	b.headers = b.blocks[0].Bytes
+	for s.WantsControl() && len(b.headers) >= sealedSize+FrameSize && b.size < batchBytes {
+		s.pullFrame(b)
+	}
+}
+
+func (s *Session) pullFrame(b *Batch) {
+	c := &s.control
+	var f frame
+	switch {
+	case c.bye != nil:
+		f, c.bye = *c.bye, nil
+	case c.down != nil: // before the data that takes the link's place
+		s.pullNote(b, c.down)
+		c.down = nil
+		return
+	case c.lostOwed:
+		f.kind, c.lostOwed = kindLost, false
+	case c.describe != nil:
+		s.pullNote(b, c.describe)
+		c.describe = nil
+		return
+	case c.pingOwed:
+		f.kind, c.pingOwed = kindPing, false
+	case c.pongOwed:
+		f.kind, c.pongOwed = kindPong, false
+	case c.inviting:
+		f.kind, c.inviting = kindInvite, false
+	case !s.config.NoFallback && s.tx.unsent() != nil:
+		s.pullSegment(b, s.tx.unsent())
+		return
+	}
+	s.stamp(&f)
+	b.keep(s.config.out.put(b.headers, &f))
+}
+
+func (s *Session) pullNote(b *Batch, n *note) {
+	s.stamp(&n.frame)
+	n.length = uint32(len(n.text))
+	n.crc, n.tag = s.config.out.protect(b.headers[s.config.out.headerSize():], n.text, forNote, n.serial)
+	b.keep(s.config.out.put(b.headers, &n.frame) + len(n.text))
+}
+
+func (s *Session) pullSegment(b *Batch, g *segment) {
+	f := s.take(g, kindData)
+	s.stamp(&f)
+	b.keep(s.config.out.put(b.headers, &f))
+	s.Counters.BytesByTCP += uint64(g.length)
+	switch {
+	case g.isEnd():
+	case g.length <= FrameSize:
+		b.keep(copy(b.headers, g.block.Bytes[:g.length]))
+	default:
+		b.blocks = append(b.blocks, g.block.Hold())
+		b.Buffers, b.joined, b.size = append(b.Buffers, g.block.Bytes[:g.length]), false, b.size+g.length
+	}
+}

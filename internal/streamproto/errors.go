@@ -1,0 +1,17 @@
+package streamproto
+
+import "errors"
+
+// Kinds of error. Package stream exports and describes most of them.
+var (
+	ErrProtocol = errors.New("the peer does not speak Farwire's stream protocol")
+	ErrVersion  = errors.New("the peer speaks another version of the stream protocol")
+	ErrCut      = errors.New("the stream was cut")
+	ErrNoPath   = errors.New("no RDMA path")
+
+	errShutDown  = errors.New("the stream is closed for writing")
+	errClosed    = errors.New("the stream is closed")
+	errDrained   = errors.New("drained to TCP")
+	errDamaged   = errors.New("data was damaged on the way")
+	errOutOfStep = errors.New("a frame went missing")
+)

@@ -1,0 +1,149 @@
+package stream
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/farwire/farwire/internal/keyfile"
+	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/verbs"
+)
+
+// TCP names the path that needs no device, in [Config.Devices] and [Stats.Path].
+const TCP = "tcp"
+
+// Config holds the settings of one end. The zero value is ready to use.
+type Config struct {
+	// Devices lists the devices that may carry the stream, best first, by the
+	// names that [verbs.Config.Open] takes. The dialler tries its list in order,
+	// and the listener answers with its own first device of the same scheme.
+	// "roce:" without an address means a free UDP port on the TCP connection's
+	// address. A list of just [TCP] turns RDMA off.
+	//
+	// Nil means $FARWIRE_DEVICE if that is set, and otherwise every device.
+	Devices []string
+	// NoFallback keeps data off TCP, in both directions. Dialling then fails
+	// with [ErrNoPath] unless a device works. If the path is lost later, data
+	// waits for its return, for KeepAlive at most.
+	NoFallback bool
+	// KeyFile names a file made by "farwire keygen". Every path is then
+	// authenticated and encrypted, and a peer without the same key is refused.
+	// Empty means $FARWIRE_KEY_FILE.
+	KeyFile string
+	// Mode is that of [verbs.Config]. ModeAuto means $FARWIRE_MODE.
+	Mode verbs.Mode
+	// TrafficClass marks what this end sends, on every path. It holds the DSCP
+	// in its top six bits.
+	TrafficClass uint8
+
+	// Window is how many bytes each direction may hold that the reader has not
+	// read: 64 KiB to 16 MiB, and 1 MiB by default. The smaller of the two ends'
+	// holds. A stream moves at most one window in a round trip.
+	Window int
+	// Spin is how long a blocked Read or Write polls before it sleeps, as in
+	// [verbs.Config].
+	Spin time.Duration
+
+	// HandshakeTimeout bounds the wait for a peer that has connected and says
+	// nothing. The default is 5 s.
+	HandshakeTimeout time.Duration
+	// KeepAlive is how soon the stream fails once the peer's host answers on no
+	// path: 3 s to a day, and 30 s by default. A program that is only slow or
+	// stopped does not count.
+	KeepAlive time.Duration
+	// Linger is how long Close waits for a peer that acknowledges nothing. The
+	// default is 30 s.
+	Linger time.Duration
+
+	// Logger is told of failed handshakes (Warn), failovers and returns (Info),
+	// and attempts at a path (Debug). Nil discards them.
+	Logger *slog.Logger
+}
+
+const (
+	defaultWindow = 1 << 20
+	maxDevices    = 64
+	forever       = 100 * 365 * 24 * time.Hour
+)
+
+// firstBackoff is the longest that the first return to a lost path is put off.
+var firstBackoff = 500 * time.Millisecond
+
+// settings is a Config that has been checked and filled in.
+type settings struct {
+	Config
+	wishes streamproto.Wishes
+}
+
+func (c Config) settings() (*settings, error) {
+	c.Window, c.KeyFile = cmp.Or(c.Window, defaultWindow), cmp.Or(c.KeyFile, os.Getenv("FARWIRE_KEY_FILE"))
+	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, 5*time.Second)
+	c.KeepAlive, c.Linger = cmp.Or(c.KeepAlive, 30*time.Second), cmp.Or(c.Linger, 30*time.Second)
+	c.Logger = cmp.Or(c.Logger, discard)
+	if c.Devices = slices.Clone(c.Devices); len(c.Devices) == 0 {
+		c.Devices = nil
+		if name := os.Getenv("FARWIRE_DEVICE"); name != "" {
+			c.Devices = []string{name}
+		}
+	}
+	if mode := os.Getenv("FARWIRE_MODE"); c.Mode == verbs.ModeAuto && mode != "" {
+		if err := c.Mode.UnmarshalText([]byte(mode)); err != nil {
+			return nil, fmt.Errorf("FARWIRE_MODE: %w", err)
+		}
+	}
+	s := &settings{Config: c}
+	s.wishes = streamproto.Wishes{Window: c.Window, NoFallback: c.NoFallback, NoLinks: slices.Equal(c.Devices, []string{TCP})}
+	if err := s.check(); err != nil {
+		return nil, err
+	}
+	if c.KeyFile != "" {
+		key, err := keyfile.Read(c.KeyFile)
+		if err != nil {
+			return nil, rdma.Errorf(verbs.ErrInvalid, "%w", err)
+		}
+		// Streams get a secret of their own, apart from that of keyed devices.
+		secret := sha256.Sum256(append([]byte("farwire stream\n"), key.File()...))
+		s.wishes.Key = secret[:]
+	}
+	return s, nil
+}
+
+var discard = slog.New(slog.DiscardHandler)
+
+func (s *settings) check() error {
+	if s.wishes.NoLinks && s.NoFallback {
+		return rdma.Errorf(verbs.ErrInvalid, "the only path allowed is TCP, and fallback to TCP is forbidden")
+	}
+	for _, name := range s.Devices {
+		if !s.wishes.NoLinks && !slices.Contains(schemes, schemeOf(name)) {
+			return rdma.Errorf(verbs.ErrInvalid, "unknown device %q; a name starts with shm:, ibv: or roce:, or is %q alone", name, TCP)
+		}
+	}
+	return errors.Join(
+		rdma.CheckRange("the number of Devices", len(s.Devices), 0, maxDevices),
+		rdma.CheckRange("Window", s.Window, streamproto.MinWindow, streamproto.MaxWindow),
+		rdma.CheckRange("HandshakeTimeout", s.HandshakeTimeout, 0, forever),
+		rdma.CheckRange("KeepAlive", s.KeepAlive, 3*time.Second, 24*time.Hour),
+		rdma.CheckRange("Linger", s.Linger, 0, forever))
+}
+
+// probes leaves liveness to the kernel, which costs an idle process nothing and
+// answers for a stopped one. It keeps a quarter of the bound for late timers and
+// for the last question on the RDMA path.
+func (s *settings) probes() net.KeepAliveConfig {
+	seconds := int(s.KeepAlive * 3 / 4 / time.Second)
+	idle := min(seconds*2/3, 32767) // the most that Linux takes
+	count := min(seconds-idle, 5)
+	return net.KeepAliveConfig{
+		Enable: true, Idle: time.Duration(idle) * time.Second,
+		Interval: time.Duration((seconds-idle)/count) * time.Second, Count: count,
+	}
+}

@@ -1,0 +1,249 @@
+package stream
+
+import (
+	"io"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/streamproto"
+)
+
+// Conn is one end of a stream. Every method is safe for concurrent use.
+type Conn struct {
+	settings *settings
+	terms    streamproto.Terms
+	control  control
+
+	writeTurn sync.Mutex // keeps each Write's bytes together
+
+	mu      sync.Mutex // guards the rest; drive.go has the rules
+	session *streamproto.Session
+	link    *link // the session's, or nil
+	closed  bool
+
+	readDeadline, writeDeadline deadline
+
+	changed  sync.Cond
+	changes  uint64 // counts calls of rouse
+	sleepers int    // goroutines that wait on changed
+	driving  bool   // a goroutine waits on the link's CQ
+	timer    *time.Timer
+	ticking  bool // the timer is at most one tick away
+
+	job     func() // the next step in making a link
+	working bool   // a goroutine runs jobs
+}
+
+var (
+	_ net.Conn      = (*Conn)(nil)
+	_ io.ReaderFrom = (*Conn)(nil)
+	_ io.WriterTo   = (*Conn)(nil)
+)
+
+func newConn(s *settings, tcp *net.TCPConn, terms *streamproto.Terms) *Conn {
+	c := &Conn{settings: s, terms: *terms, control: control{tcp: tcp, checkAt: rdma.Never}, ticking: true}
+	c.changed.L = &c.mu
+	c.mu.Lock()
+	c.session = streamproto.New(streamproto.Config{
+		Terms: *terms, Host: (*host)(c), Pool: pool, Candidates: len(c.candidates()),
+		Patience: s.KeepAlive, Linger: s.Linger, Backoff: firstBackoff,
+	})
+	c.timer = time.AfterFunc(streamproto.TickInterval, c.tick)
+	c.session.SetDrained(streams.add(c))
+	go c.readControl(c.session.ControlBuffer())
+	c.leave()
+	return c
+}
+
+func (c *Conn) accepted() { c.do(c.session.Accepted) }
+
+func (c *Conn) opError(op string, err error) error {
+	if err == nil || err == io.EOF { //nolint:errorlint // io.Reader promises io.EOF itself
+		return err
+	}
+	return &net.OpError{Op: op, Net: network, Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}
+}
+
+// usable returns why a call with this deadline cannot go on, or nil.
+func (c *Conn) usable(d *deadline) error {
+	switch {
+	case c.closed:
+		return net.ErrClosed
+	case d.passed:
+		return os.ErrDeadlineExceeded
+	}
+	return nil
+}
+
+// Read returns [io.EOF] only when the peer has ended the stream and all of it has
+// been read. Any other end gives the bytes that arrived, then [ErrCut].
+func (c *Conn) Read(p []byte) (int, error) {
+	c.mu.Lock()
+	defer c.leave()
+	if len(p) == 0 {
+		return 0, c.opError("read", c.usable(&c.readDeadline))
+	}
+	if err := c.awaitData(); err != nil {
+		return 0, c.opError("read", err)
+	}
+	return c.session.Read(p), nil
+}
+
+func (c *Conn) awaitData() error {
+	for {
+		if err := c.usable(&c.readDeadline); err != nil || c.session.Buffered() > 0 {
+			return err
+		}
+		if err := c.session.ReadErr(); err != nil {
+			return err
+		}
+		c.wait()
+	}
+}
+
+// Write returns when p has been copied, and the peer has room for it. The stream
+// stays usable after a timeout, which takes exactly the bytes that it reports.
+func (c *Conn) Write(p []byte) (int, error) {
+	c.writeTurn.Lock()
+	defer c.writeTurn.Unlock()
+	c.mu.Lock()
+	defer c.leave()
+	for written := 0; ; {
+		err := c.usable(&c.writeDeadline)
+		if err == nil {
+			err = c.session.WriteErr()
+		}
+		if err != nil || len(p) == 0 {
+			return written, c.opError("write", err)
+		}
+		n := c.session.Write(p[written:])
+		switch written += n; {
+		case written == len(p):
+			return written, nil
+		case n == 0:
+			c.wait()
+		default:
+			c.flush()
+		}
+	}
+}
+
+// CloseWrite ends this direction: the peer reads [io.EOF] after what has been
+// written. Reading goes on.
+func (c *Conn) CloseWrite() (err error) {
+	c.do(func() {
+		if c.closed {
+			err = net.ErrClosed
+		} else {
+			c.session.CloseWrite()
+		}
+	})
+	return c.opError("close", err)
+}
+
+// Close ends both directions, wakes blocked calls, and waits until the peer's
+// process holds all that was written, whether or not its program has read it.
+// After a nil result this process may exit. Close fails with [ErrCut] if the
+// peer has gone, or acknowledges nothing for [Config.Linger]. Deadlines do not
+// apply; Abort ends the wait.
+func (c *Conn) Close() error {
+	c.mu.Lock()
+	defer c.leave()
+	if c.closed {
+		return c.opError("close", net.ErrClosed)
+	}
+	c.markClosed()
+	for c.session.Close(); !c.control.finished; {
+		c.wait()
+	}
+	if n := c.session.Undelivered(); n > 0 {
+		return c.opError("close", rdma.Errorf(ErrCut, "the last %d bytes may not have arrived: %w", n, c.session.Err()))
+	}
+	return nil
+}
+
+// Abort closes the stream without waiting, and drops what has not been
+// delivered. The peer gets [ErrCut], unless it already has the whole stream
+// and its end. Use it to pass on a failure, so that it cannot look like success.
+func (c *Conn) Abort() {
+	c.do(func() {
+		c.markClosed()
+		c.session.Abort()
+	})
+}
+
+func (c *Conn) markClosed() {
+	c.closed = true
+	c.readDeadline.stop()
+	c.writeDeadline.stop()
+	c.wake()
+}
+
+// LocalAddr returns the [*net.TCPAddr] that the stream began on, whatever its path.
+func (c *Conn) LocalAddr() net.Addr { return c.control.tcp.LocalAddr() }
+
+// RemoteAddr returns the peer's [*net.TCPAddr].
+func (c *Conn) RemoteAddr() net.Addr { return c.control.tcp.RemoteAddr() }
+
+// SetDeadline sets the read and the write deadline, as [net.Conn] describes.
+func (c *Conn) SetDeadline(t time.Time) error {
+	if err := c.SetReadDeadline(t); err != nil {
+		return err
+	}
+	return c.SetWriteDeadline(t)
+}
+
+// SetReadDeadline applies to Read and WriteTo, blocked or to come.
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadline(&c.readDeadline, t) }
+
+// SetWriteDeadline applies to Write and ReadFrom, blocked or to come.
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadline(&c.writeDeadline, t) }
+
+type deadline struct {
+	at     time.Time
+	passed bool
+	timer  *time.Timer
+}
+
+func (c *Conn) setDeadline(d *deadline, t time.Time) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return c.opError("set", net.ErrClosed)
+	}
+	d.at = t
+	c.checkDeadline(d)
+	return nil
+}
+
+// checkDeadline marks d as passed, or has itself called when it will be.
+func (c *Conn) checkDeadline(d *deadline) {
+	var left time.Duration
+	if !d.at.IsZero() {
+		left = time.Until(d.at)
+	}
+	if d.passed = !d.at.IsZero() && left <= 0; d.passed {
+		c.wake()
+	}
+	switch {
+	case left <= 0 || c.closed:
+		d.stop()
+	case d.timer != nil:
+		d.timer.Reset(left)
+	default:
+		d.timer = time.AfterFunc(left, func() {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			c.checkDeadline(d)
+		})
+	}
+}
+
+func (d *deadline) stop() {
+	if d.timer != nil {
+		d.timer.Stop()
+	}
+}

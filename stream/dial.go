@@ -1,0 +1,154 @@
+package stream
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"time"
+
+	"golang.org/x/net/ipv4"
+	"golang.org/x/net/ipv6"
+
+	"github.com/farwire/farwire/internal/streamproto"
+)
+
+// network appears in errors.
+const network = "stream"
+
+// settleTime, with a few round trips, is how long dialling waits for an RDMA
+// path. The search goes on behind a stream that starts on TCP.
+const settleTime = 50 * time.Millisecond
+
+// Dialer dials streams. The zero value is ready to use.
+type Dialer struct{ Config }
+
+// DialContext is [Config.Dial] in the shape that net/http and others ask for.
+// The network is "tcp", "tcp4" or "tcp6", and the result is a [*Conn].
+func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	conn, err := d.dial(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	return conn, nil
+}
+
+// Dial is [Config.Dial] with the default settings.
+func Dial(ctx context.Context, address string) (*Conn, error) { return Config{}.Dial(ctx, address) }
+
+// Dial connects to a [Listener] at a TCP address, "HOST:PORT". It does not wait
+// for the listener's program to call Accept. Once it has returned, ctx no longer
+// matters.
+func (c Config) Dial(ctx context.Context, address string) (*Conn, error) {
+	return c.dial(ctx, "tcp", address)
+}
+
+func (c Config) dial(ctx context.Context, tcpNetwork, address string) (*Conn, error) {
+	s, err := c.settings()
+	if tcpNetwork != "tcp" && tcpNetwork != "tcp4" && tcpNetwork != "tcp6" {
+		err = net.UnknownNetworkError(tcpNetwork)
+	}
+	if err != nil {
+		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
+	}
+	dialer := net.Dialer{KeepAliveConfig: s.probes()}
+	socket, err := dialer.DialContext(ctx, tcpNetwork, address)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := s.establish(ctx, socket.(*net.TCPConn))
+	if err != nil {
+		return nil, &net.OpError{Op: "dial", Net: network, Addr: socket.RemoteAddr(), Err: err}
+	}
+	return conn, nil
+}
+
+func (s *settings) establish(ctx context.Context, tcp *net.TCPConn) (*Conn, error) {
+	if err := s.checkDevices(ipOf(tcp.LocalAddr())); err != nil {
+		return nil, errors.Join(err, tcp.Close())
+	}
+	began := time.Now()
+	conn, err := s.handshake(ctx, tcp, streamproto.Dial)
+	if err != nil {
+		return nil, err
+	}
+	conn.accepted()
+	if err := conn.awaitPath(ctx, settleTime+4*time.Since(began)); err != nil {
+		conn.Abort()
+		return nil, err
+	}
+	return conn, nil
+}
+
+type handshaker func(io.ReadWriter, streamproto.Wishes) (*streamproto.Terms, error)
+
+// handshake makes a stream of tcp, or closes it.
+func (s *settings) handshake(ctx context.Context, tcp *net.TCPConn, shake handshaker) (*Conn, error) {
+	s.mark(tcp)
+	ctx, cancel := context.WithTimeoutCause(ctx, s.HandshakeTimeout, silenceError(s.HandshakeTimeout))
+	defer cancel()
+	stop := context.AfterFunc(ctx, func() { _ = tcp.SetDeadline(longAgo) })
+	terms, err := shake(tcp, s.wishes)
+	if !stop() {
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		_ = tcp.Close() // err says more
+		return nil, err
+	}
+	return newConn(s, tcp, terms), nil
+}
+
+var longAgo = time.Unix(1, 0)
+
+type silenceError time.Duration
+
+func (e silenceError) Error() string {
+	return fmt.Sprintf("the peer connected but made no handshake within %v; is it a Farwire stream?", time.Duration(e))
+}
+func (silenceError) Timeout() bool { return true }
+func (silenceError) Unwrap() error { return os.ErrDeadlineExceeded }
+
+// mark sets TCP's traffic class, where the system allows that.
+func (s *settings) mark(tcp *net.TCPConn) {
+	if s.TrafficClass == 0 {
+		return
+	}
+	var err error
+	if class := int(s.TrafficClass &^ 3); ipOf(tcp.LocalAddr()).Is4() {
+		err = ipv4.NewConn(tcp).SetTOS(class)
+	} else {
+		err = ipv6.NewConn(tcp).SetTrafficClass(class)
+	}
+	if err != nil {
+		s.Logger.Warn("TCP keeps the default traffic class", "error", err)
+	}
+}
+
+// awaitPath waits for the first search for a path to end. If TCP will do, it
+// waits no longer than limit.
+func (c *Conn) awaitPath(ctx context.Context, limit time.Duration) error {
+	if c.terms.NoFallback {
+		limit = forever
+	}
+	waiting, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	defer context.AfterFunc(waiting, func() { c.do(func() {}) })()
+	c.mu.Lock()
+	defer c.leave()
+	for !c.session.Settled() && waiting.Err() == nil {
+		c.wait()
+	}
+	switch {
+	case ctx.Err() != nil:
+		return ctx.Err()
+	// A peer that has written and closed already leaves a stream worth reading.
+	case c.session.Up() || c.session.Buffered() > 0 || errors.Is(c.session.ReadErr(), io.EOF):
+		return nil
+	case c.terms.NoFallback && c.session.Err() == nil:
+		return fmt.Errorf("%w, and TCP is forbidden: %w", ErrNoPath, c.session.PathErr())
+	}
+	return c.session.Err()
+}

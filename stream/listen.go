@@ -1,0 +1,181 @@
+package stream
+
+import (
+	"container/list"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/farwire/farwire/internal/streamproto"
+)
+
+const (
+	// backlog is how many streams may wait for Accept, and how many may be in
+	// their handshake. Further peers wait in the kernel's queue.
+	backlog = 1024
+	// crowdedTimeout replaces the handshake's timeout while others wait, so that
+	// a flood of silent peers cannot shut out the rest.
+	crowdedTimeout = 500 * time.Millisecond
+	acceptPause    = 50 * time.Millisecond
+)
+
+var errCrowded = fmt.Errorf("dropped after %v to make room: too many handshakes are unfinished", crowdedTimeout)
+
+// Listener accepts streams. It makes handshakes by itself, and tells only
+// [Config.Logger] of those that fail.
+type Listener struct {
+	settings *settings
+	tcp      *net.TCPListener
+	ctx      context.Context // ends at Close
+	cancel   context.CancelFunc
+	ready    chan *Conn
+	slots    chan struct{} // one for each handshake, until its stream is in ready
+	workers  sync.WaitGroup
+
+	mu      sync.Mutex
+	shaking list.List // of *attempt, oldest first
+}
+
+var _ net.Listener = (*Listener)(nil)
+
+type attempt struct {
+	began time.Time
+	drop  context.CancelCauseFunc
+}
+
+// Listen is [Config.Listen] with the default settings.
+func Listen(address string) (*Listener, error) { return Config{}.Listen(address) }
+
+// Listen accepts streams at a TCP address, "HOST:PORT", as [net.Listen] takes it.
+func (c Config) Listen(address string) (*Listener, error) {
+	s, err := c.settings()
+	if err != nil {
+		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
+	}
+	config := net.ListenConfig{KeepAliveConfig: s.probes()}
+	config.SetMultipathTCP(false) // it hides the state that keepalive needs
+	socket, err := config.Listen(context.Background(), "tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	ip := ipOf(socket.Addr())
+	if ip.IsUnspecified() {
+		ip = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	}
+	if err := s.checkDevices(ip); err != nil {
+		return nil, &net.OpError{Op: "listen", Net: network, Addr: socket.Addr(), Err: errors.Join(err, socket.Close())}
+	}
+	l := &Listener{settings: s, tcp: socket.(*net.TCPListener), ready: make(chan *Conn, backlog), slots: make(chan struct{}, backlog)}
+	l.ctx, l.cancel = context.WithCancel(context.Background())
+	l.workers.Go(l.serve)
+	return l, nil
+}
+
+func (l *Listener) serve() {
+	for l.ctx.Err() == nil {
+		tcp, err := l.tcp.AcceptTCP()
+		switch {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err != nil: // short of descriptors, most likely
+			l.settings.Logger.Warn("cannot accept a connection", "error", err)
+			l.evict()
+			time.Sleep(acceptPause)
+		case l.reserve():
+			l.workers.Go(func() { l.admit(tcp) })
+		default:
+			_ = tcp.Close() // nothing was written
+		}
+	}
+}
+
+// reserve waits for room for a handshake, and fails once the listener is closed.
+func (l *Listener) reserve() bool {
+	for {
+		select {
+		case l.slots <- struct{}{}:
+			return true
+		case <-l.ctx.Done():
+			return false
+		case <-time.After(acceptPause):
+			l.evict()
+		}
+	}
+}
+
+func (l *Listener) evict() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for e := l.shaking.Front(); e != nil && time.Since(e.Value.(*attempt).began) > crowdedTimeout; e = e.Next() {
+		e.Value.(*attempt).drop(errCrowded)
+	}
+}
+
+func (l *Listener) admit(tcp *net.TCPConn) {
+	defer func() { <-l.slots }()
+	ctx, drop := context.WithCancelCause(l.ctx)
+	defer drop(nil)
+	l.mu.Lock()
+	entry := l.shaking.PushBack(&attempt{time.Now(), drop})
+	l.mu.Unlock()
+	conn, err := l.settings.handshake(ctx, tcp, streamproto.Accept)
+	l.mu.Lock()
+	l.shaking.Remove(entry)
+	l.mu.Unlock()
+	if err != nil {
+		if l.ctx.Err() == nil {
+			l.settings.Logger.Warn("handshake failed", "peer", tcp.RemoteAddr(), "error", err)
+		}
+		return
+	}
+	select {
+	case l.ready <- conn:
+	case <-l.ctx.Done():
+		conn.Abort()
+	}
+}
+
+// Accept is AcceptStream, for [net.Listener].
+func (l *Listener) Accept() (net.Conn, error) {
+	conn, err := l.AcceptStream()
+	if err != nil {
+		return nil, err
+	}
+	return conn, nil
+}
+
+// AcceptStream waits for the next stream. It fails only after Close.
+func (l *Listener) AcceptStream() (*Conn, error) {
+	if l.ctx.Err() == nil {
+		select {
+		case conn := <-l.ready:
+			conn.accepted()
+			return conn, nil
+		case <-l.ctx.Done():
+		}
+	}
+	return nil, &net.OpError{Op: "accept", Net: network, Addr: l.Addr(), Err: net.ErrClosed}
+}
+
+// Addr returns the listener's [*net.TCPAddr].
+func (l *Listener) Addr() net.Addr { return l.tcp.Addr() }
+
+// Close stops listening, and aborts the streams that nobody has accepted. The
+// others go on.
+func (l *Listener) Close() error {
+	l.cancel()
+	err := l.tcp.Close()
+	l.workers.Wait()
+	for {
+		select {
+		case conn := <-l.ready:
+			conn.Abort()
+		default:
+			return err
+		}
+	}
+}
