@@ -125,6 +125,14 @@ func (qp *queuePair) forgetFlights() {
 	qp.afterRead, qp.afterMessage, qp.blockedOn, qp.retryAt = 0, 0, nil, 0
 }
 
+// invited retries early, which uses up none of the QP's RNR retries.
+func (qp *queuePair) invited() {
+	if qp.retryAt != 0 {
+		qp.notReady = max(qp.notReady-1, 0)
+		qp.resume()
+	}
+}
+
 func (qp *queuePair) resume() {
 	qp.retryAt = 0
 	qp.schedule()

@@ -29,6 +29,7 @@ func (cq *completionQueue) wake() {
 	if cq.parked > 0 {
 		select {
 		case cq.ready <- struct{}{}:
+			cq.device.woke = true
 		default:
 		}
 	}
@@ -48,7 +49,8 @@ func (cq *completionQueue) Poll(out []rdma.Completion) (int, error) {
 	if cq.queue.Armed() {
 		// This is the look that follows Arm, and the program is about to sleep.
 		d.work()
-	} else if d.poll(); !d.polled {
+	} else {
+		d.poll()
 		d.handOver()
 	}
 	n, err := cq.take(out)
@@ -82,21 +84,20 @@ func (cq *completionQueue) Wait(ctx context.Context, out []rdma.Completion) (int
 
 func (cq *completionQueue) spin(ctx context.Context) {
 	d := cq.device
-	if d.poll(); !cq.queue.Ready() {
+	if d.poll(); !cq.queue.Ready() && d.spinners < d.maxSpinners {
 		if !d.polled {
 			d.setPolled(true)
 		}
-		d.spinners++
+		d.spinners, d.woke = d.spinners+1, false
 		d.spinFor(d.spin, func() bool { return cq.queue.Ready() || ctx.Err() != nil }, new(uint64))
 		d.spinners--
 	}
-	if !d.polled {
-		d.handOver()
-	}
+	d.handOver()
 }
 
 func (cq *completionQueue) park(ctx context.Context) {
 	cq.parked++
+	cq.device.parked++
 	cq.device.unlock()
 	select {
 	case <-cq.ready:
@@ -104,6 +105,7 @@ func (cq *completionQueue) park(ctx context.Context) {
 	}
 	cq.device.lock()
 	cq.parked--
+	cq.device.parked--
 }
 
 func (cq *completionQueue) Arm(solicitedOnly bool, notify func()) error {

@@ -16,7 +16,8 @@ import (
 const (
 	// A program that polls this often is trusted to go on, and doorbells stop.
 	pollsToTrust = 16
-	// Ticks find out that it has stopped. They slow down while it has not.
+	// Ticks find out that it has stopped. They slow down while it has not, unless
+	// sleepers depend on it.
 	firstTick = time.Millisecond
 	lastTick  = 8 * time.Millisecond
 	// yieldEvery lets a peer that shares our core run.
@@ -30,12 +31,15 @@ type driver struct {
 	mu      sync.Mutex
 	wanting atomic.Int32 // goroutines that wait for mu; spinners give way to them
 
-	polled    bool // peers have been told to ring no doorbells
-	polls     uint64
-	pollsSeen uint64 // at the last tick, or when polled was cleared
-	spinners  int
-	helping   bool   // a goroutine is finishing work that its starter left
-	served    uint64 // frames that needed this device but woke no waiter
+	polled      bool // peers have been told to ring no doorbells
+	polls       uint64
+	pollsSeen   uint64 // at the last tick, or when polled was cleared
+	spinners    int    // waiters that poll; more than maxSpinners would only fight for the lock
+	maxSpinners int
+	parked      int    // waiters that sleep
+	woke        bool   // one of them has been woken, and needs a processor
+	helping     bool   // a goroutine is finishing work that its starter left
+	served      uint64 // frames that needed this device but woke no waiter
 
 	runnable rdma.Queue[*queuePair] // can transmit more
 	watched  []*queuePair           // wait for a peer or a time
@@ -64,6 +68,7 @@ func (d *driver) now() rdma.Time { return rdma.Time(time.Since(d.start)) }
 
 func (d *Device) startDriver() {
 	d.start, d.tickAt, d.period = time.Now(), rdma.Never, firstTick
+	d.maxSpinners = max(runtime.GOMAXPROCS(0)/4, 1)
 	d.timer = time.AfterFunc(time.Hour, d.tick)
 	d.timer.Stop()
 }
@@ -129,14 +134,29 @@ func (d *Device) work() {
 }
 
 func (d *Device) handOver() {
-	if d.helping || d.closed || d.spinners > 0 || !d.hasWork() {
+	if !d.polled && d.hasWork() {
+		d.help(0)
+	}
+}
+
+// help starts a goroutine that works until nothing is left or the program takes
+// over. It first polls until the peers have been quiet for linger.
+func (d *Device) help(linger time.Duration) {
+	if d.helping || d.closed {
 		return
 	}
 	d.helping = true
 	d.workers.Go(func() {
 		d.lock()
 		defer d.unlock()
-		for d.progress(true); d.hasWork(); d.progress(true) {
+		if polls := d.polls; linger > 0 {
+			d.spinFor(linger, func() bool { return d.closed || d.polls != polls }, &d.served)
+		}
+		for !d.polled {
+			d.setPolled(false)
+			if d.progress(true); !d.hasWork() {
+				break
+			}
 			d.unlock()
 			runtime.Gosched()
 			d.lock()
@@ -146,43 +166,42 @@ func (d *Device) handOver() {
 }
 
 // serve answers a doorbell. While the peer keeps sending what completes nothing
-// here, such as Writes to registered memory, it polls in the program's place.
+// here, such as Writes to registered memory, a goroutine polls in the program's place.
 func (d *Device) serve() {
 	d.lock()
 	defer d.unlock()
 	served := d.served
 	d.progress(true)
 	if d.served != served && d.spin > 0 && d.spinners == 0 {
-		d.spinFor(d.spin, func() bool { return d.closed }, &d.served)
+		d.help(d.spin)
 	}
-	if !d.polled {
+	if !d.polled && !d.helping {
 		d.setPolled(false) // the peer set our word when it rang
+		d.work()
 	}
-	d.work()
 }
 
 // spinFor makes progress until done reports true, or for this long since activity
 // last changed. It lets go of the lock meanwhile.
 func (d *Device) spinFor(limit time.Duration, done func() bool, activity *uint64) {
-	var began, yielded time.Time
+	const pollsPerClock = 32
+	var began, yielded rdma.Time
 	seen := *activity
 	for i := 1; !done(); i++ {
-		changed := false
-		if i%32 == 0 {
-			changed, seen = *activity != seen, *activity
-		}
-		d.unlock()
-		if i%32 == 0 {
-			switch now := time.Now(); {
-			case began.IsZero() || changed:
-				began, yielded = now, now
+		mustYield := d.woke
+		if i%pollsPerClock == 0 {
+			switch now := d.now(); {
+			case began == 0 || *activity != seen:
+				began, yielded, seen = now, now, *activity
 			case now.Sub(began) >= limit:
-				d.lock()
 				return
 			case now.Sub(yielded) >= yieldEvery:
-				yield()
-				yielded = time.Now()
+				yielded, mustYield = now, true
 			}
+		}
+		d.woke = false
+		if d.unlock(); mustYield {
+			yield()
 		}
 		d.lockLast()
 		d.progress(false)
@@ -234,7 +253,9 @@ func (d *Device) tick() {
 	d.checkWatched()
 	d.work()
 	if d.polled {
-		d.pollsSeen, d.period = d.polls, min(2*d.period, lastTick)
+		if d.pollsSeen, d.period = d.polls, min(2*d.period, lastTick); d.parked > 0 {
+			d.period = firstTick
+		}
 		d.keepTicking()
 	} else {
 		d.nudgeAll()

@@ -18,7 +18,7 @@ const (
 	// peer's counter meanwhile would take its cache line away, and delay that reply.
 	patientPolls = 48
 	// A peer that has answered nothing for this many polls may have stopped polling.
-	nudgePolls = 2048
+	nudgePolls = 1024
 	// maxControl bounds what waits for a peer that reads nothing.
 	maxControl = 1 << 18
 )
@@ -181,7 +181,7 @@ func (l *link) dispatch(h *header, payload []byte) answer {
 		d.counts.dropped++
 	case frameResume:
 		if qp := l.findQP(h.to); qp != nil && qp.isPeer(l, h.from) {
-			qp.resume()
+			qp.invited()
 		}
 		return answer{}
 	case frameDisconnect:

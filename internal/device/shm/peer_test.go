@@ -1,0 +1,325 @@
+//go:build linux
+
+package shm
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/rdma"
+)
+
+const (
+	mockQPN   = 7
+	guardSize = 256
+	allAccess = rdma.LocalWrite | rdma.RemoteAccess
+)
+
+func must[T any](value T, err error) T {
+	check(err)
+	return value
+}
+
+func check(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+// mockPeer plays the other end of a real device's link, by hand.
+type mockPeer struct {
+	device *Device
+	pd     device.PD
+	cq     device.CQ
+	ended  chan error // why each of the device's QPs failed
+
+	port   uint16
+	socket *socket
+	lanes  *[2]lane
+	out    producer
+}
+
+func newMockPeer(t testing.TB) *mockPeer {
+	p := &mockPeer{ended: make(chan error, 16)}
+	p.device = must(Open(device.Config{Logger: slog.New(slog.DiscardHandler), OnEvent: func(e rdma.Event) {
+		if e.Kind.EndsQP() {
+			p.ended <- e.Err
+		}
+	}})).(*Device)
+	p.pd, p.cq = must(p.device.NewPD()), must(p.device.NewCQ(64, nil))
+	claim, port, err := claimPort(spaceDevice, 0)
+	check(err)
+	p.port, p.socket = port, must(dialSocket(spaceDevice, p.device.port))
+	check(p.socket.SetDeadline(time.Now().Add(2 * time.Minute)))
+	t.Cleanup(func() { check(errors.Join(p.socket.Close(), claim.Close(), p.device.Close())) })
+	return p
+}
+
+// hello makes the link, and returns once the device has it.
+func (p *mockPeer) hello(t testing.TB) *mockPeer {
+	fd, memory, err := newShared("mock", linkMemorySize, true)
+	check(err)
+	defer closeFile(fd)
+	t.Cleanup(func() { unmap(memory) })
+	p.lanes = lanesIn(memory)
+	p.out.lane = &p.lanes[0]
+	p.lanes[1].polling.Store(1) // keeps doorbells off the socket
+	check(p.socket.send(message{kind: messageHello, port: p.port}, fd))
+	for p.device.Counters()["links_opened"] == 0 {
+		time.Sleep(50 * time.Microsecond)
+	}
+	return p
+}
+
+func (p *mockPeer) newQP(service rdma.QPType) device.QP {
+	qp := must(p.pd.NewQP(device.QPConfig{QPCaps: rdma.QPCaps{Type: service, MaxSends: 8, MaxRecvs: 8}, SendCQ: p.cq, RecvCQ: p.cq}))
+	for attr := qp.Attr(); attr.State < rdma.StateRTS; attr = qp.Attr() {
+		attr.Path.Peer, attr.PeerQPN, attr.Timeout = netip.AddrPortFrom(loopback, p.port), mockQPN, rdma.Forever
+		attr.State++
+		check(qp.Modify(attr))
+	}
+	return qp
+}
+
+func (p *mockPeer) alloc(t testing.TB, access rdma.Access) (key uint32, buf []byte) {
+	mr, buf, err := p.pd.Alloc(4096, access)
+	check(err)
+	t.Cleanup(func() { check(mr.Close()) })
+	key, _ = mr.Keys()
+	return key, buf
+}
+
+func (p *mockPeer) drive() {
+	p.device.lock()
+	defer p.device.unlock()
+	p.device.progress(true)
+}
+
+// askPermit reads a byte, and returns the answer.
+func (p *mockPeer) askPermit(qp device.QP, key uint32) answer {
+	p.out.reserve(1)
+	p.out.seal(&header{kind: frameRC, op: rdma.OpRead, flags: flagWantPermit, to: qp.Number(), from: mockQPN, length: 1, key: key}, 0)
+	p.out.publish()
+	p.drive()
+	_, a, _ := p.out.retire()
+	return a
+}
+
+func (p *mockPeer) wantHangUp(t *testing.T) {
+	t.Helper()
+	for {
+		if _, fd, err := p.socket.receive(); hasHungUp(err) {
+			return
+		} else if closeFile(fd); err != nil {
+			t.Fatalf("the device did not hang up: %v", err)
+		}
+	}
+}
+
+func TestBadHellos(t *testing.T) {
+	withFile := func(size, seals int) func(*mockPeer) {
+		return func(p *mockPeer) {
+			fd := must(unix.MemfdCreate("mock", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING))
+			defer closeFile(fd)
+			check(unix.Ftruncate(fd, int64(size)))
+			must(unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals))
+			check(p.socket.send(message{kind: messageHello, port: p.port}, fd))
+		}
+	}
+	for name, greet := range map[string]func(*mockPeer){
+		"not Farwire": func(p *mockPeer) { must(p.socket.Write([]byte("GET / HTTP/1.1\r\n\r\n"))) },
+		"out of turn": func(p *mockPeer) { check(p.socket.send(message{kind: messageDoorbell}, noFile)) },
+		"no memory":   func(p *mockPeer) { check(p.socket.send(message{kind: messageHello}, noFile)) },
+		"can shrink":  withFile(linkMemorySize, 0),
+		"too small":   withFile(linkMemorySize-1, unix.F_SEAL_SHRINK),
+		"read only":   withFile(linkMemorySize, unix.F_SEAL_SHRINK|unix.F_SEAL_WRITE),
+	} {
+		p := newMockPeer(t)
+		greet(p)
+		if p.wantHangUp(t); p.device.Counters()["links_refused"] != 1 {
+			t.Errorf("%s: the counters are %v", name, p.device.Counters())
+		}
+	}
+}
+
+func TestOtherVersionIsNamed(t *testing.T) {
+	other := message{kind: messageHello}.encode()
+	other[4]++
+	p := newMockPeer(t)
+	must(p.socket.Write(other[:]))
+	if m, _, err := p.socket.receive(); err != nil || m.kind != messageRefuse {
+		t.Errorf("the device answered another version with %+v, %v", m, err)
+	}
+
+	listener, port, err := claimPort(spaceDatagram, 0)
+	check(err)
+	defer listener.Close()
+	go acceptAll(listener, func(s *socket) {
+		must(s.Write(other[:]))
+		s.Close()
+	})
+	_, _, err = p.device.Resolve(context.Background(), device.Addr{IP: loopback, Port: port}, nil)
+	if !errors.Is(err, errors.ErrUnsupported) || !strings.Contains(err.Error(), fmt.Sprint("version ", version+1)) {
+		t.Errorf("a look-up at another version gave %v", err)
+	}
+}
+
+func TestWrongKeyGetsNoFile(t *testing.T) {
+	p := newMockPeer(t).hello(t)
+	key, _ := p.alloc(t, allAccess)
+	if a := p.askPermit(p.newQP(rdma.RC), key+1); a != (answer{verdict: verdictAccess}) || p.device.Counters()["regions_granted"] != 0 {
+		t.Errorf("the answer is %+v, and the counters are %v", a, p.device.Counters())
+	}
+}
+
+func TestReadOnlyGrantStaysReadOnly(t *testing.T) {
+	p := newMockPeer(t).hello(t)
+	key, buf := p.alloc(t, rdma.LocalWrite|rdma.RemoteRead|rdma.RemoteAtomic)
+	if a := p.askPermit(p.newQP(rdma.RC), key); rdma.Access(a.rights) != rdma.RemoteRead {
+		t.Fatalf("the answer is %+v", a)
+	}
+	_, fd, err := p.socket.receive()
+	check(err)
+	defer closeFile(fd)
+	view := must(mapShared(fd, len(buf), readOnly))
+	defer unmap(view)
+	reopened := must(unix.Open(fmt.Sprint("/proc/self/fd/", fd), unix.O_RDWR|unix.O_CLOEXEC, 0))
+	defer closeFile(reopened)
+	_, mapErr := unix.Mmap(reopened, 0, len(buf), readWrite, unix.MAP_SHARED)
+	_, writeErr := unix.Write(reopened, []byte{1})
+	for way, err := range map[string]error{
+		"mmap": mapErr, "write": writeErr, "mprotect": unix.Mprotect(view, readWrite), "ftruncate": unix.Ftruncate(reopened, 0),
+		"fallocate": unix.Fallocate(reopened, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, 1),
+	} {
+		if err == nil {
+			t.Errorf("%s got round the seal", way)
+		}
+	}
+	if buf[0] = 9; view[0] != 9 {
+		t.Error("the owner's change is not seen")
+	}
+}
+
+func TestPeerThatStopsInACopyLosesItsLink(t *testing.T) {
+	t.Parallel()
+	p := newMockPeer(t).hello(t)
+	key, _ := p.alloc(t, allAccess)
+	qp := p.newQP(rdma.RC)
+	p.newQP(rdma.RC)
+	p.askPermit(qp, key)
+	p.out.copying.Store(qp.Number())
+	check(qp.Close())
+	if err := <-p.ended; !strings.Contains(err.Error(), "middle of a copy") {
+		t.Errorf("the other QP ended with %v", err)
+	}
+}
+
+func TestViolationsEndTheLink(t *testing.T) {
+	for words, first := range map[string]slot{
+		"outside the ring": {header: header{kind: frameRC, size: 100, position: dataSize - 99}},
+		"unknown kind":     {header: header{kind: 200}},
+		"never sent":       {ack: 5},
+		"malformed":        {header: header{kind: frameConnect, size: 3}},
+	} {
+		p := newMockPeer(t).hello(t)
+		p.newQP(rdma.RC)
+		p.device.lock()
+		first.stamp = 1
+		p.lanes[0].slots[0] = first
+		p.device.unlock()
+		p.drive()
+		if err := <-p.ended; !errors.Is(err, rdma.ErrUnreachable) || !strings.Contains(err.Error(), words) {
+			t.Errorf("the QP ended with %v; want %q", err, words)
+		}
+		p.wantHangUp(t)
+	}
+}
+
+func slotBytes(s *slot) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(s)), unsafe.Sizeof(*s)) }
+
+// FuzzLanes gives a device arbitrary frames, and arbitrary answers to its own.
+// Nothing may panic, or change the memory round what was registered.
+func FuzzLanes(f *testing.F) {
+	for kind := frameRC; kind <= frameDisconnect; kind++ {
+		for op := range rdma.OpLocalInvalidate {
+			h := header{kind: kind, op: op, size: 16, length: 8 << (op % 3), flags: uint8(op)}
+			var answers slot
+			answers.header.put(answer{verdict: verdict(op), rights: uint8(kind)})
+			f.Add(bytes.Repeat(slotBytes(&slot{header: h}), 2), slotBytes(&answers), uint32(op))
+		}
+	}
+	f.Fuzz(func(t *testing.T, frames, answers []byte, consumed uint32) {
+		p := newMockPeer(t).hello(t)
+		guarded := bytes.Repeat([]byte{0xa5}, 3*guardSize)
+		key, _ := must(p.pd.Register(guarded[guardSize:2*guardSize], 0, allAccess)).Keys()
+		spans := []rdma.Span{{Length: guardSize, Key: key}}
+		qps := []device.QP{p.newQP(rdma.RC), p.newQP(rdma.UC), p.newQP(rdma.UD)}
+		for _, qp := range qps {
+			must(qp.PostRecv([]rdma.RecvWR{{Spans: spans}, {Spans: spans}}))
+		}
+		must(qps[0].PostSend([]rdma.SendWR{
+			{Op: rdma.OpRead, Spans: spans, Length: guardSize}, {Op: rdma.OpWriteImm, Spans: spans, Length: guardSize},
+			{Op: rdma.OpFetchAdd, Spans: []rdma.Span{{Length: 8, Key: key}}, Length: 8}, {},
+		}))
+
+		p.device.lock()
+		const size = int(unsafe.Sizeof(slot{}))
+		for i := 0; i*size < len(frames) && i < slotCount; i++ {
+			s := &p.lanes[0].slots[i]
+			copy(slotBytes(s), frames[i*size:])
+			// Zero stands for the right value, which a fuzzer could not guess.
+			h := &s.header
+			s.stamp, h.to, h.from = s.stamp+uint32(i+1), h.to+qps[(h.kind-frameRC)%3].Number(), h.from+mockQPN
+			if h.kind != frameUD {
+				h.key += key
+			}
+		}
+		for i := 0; i*size < len(answers) && i < slotCount; i++ {
+			copy(slotBytes(&p.lanes[1].slots[i]), answers[i*size:])
+		}
+		p.lanes[1].consumed.Store(consumed)
+		for range 8 {
+			p.device.progress(true)
+		}
+		p.device.unlock()
+		if guard := bytes.Repeat([]byte{0xa5}, guardSize); !bytes.HasPrefix(guarded, guard) || !bytes.HasSuffix(guarded, guard) {
+			t.Fatal("memory outside the region changed")
+		}
+	})
+}
+
+func FuzzMessage(f *testing.F) {
+	seed := message{kind: messageMap, writable: true, port: 1, region: 2, size: 3}.encode()
+	f.Add(seed[:])
+	f.Fuzz(func(t *testing.T, b []byte) {
+		if m, err := decodeMessage(b); err == nil && m.encode() != [messageSize]byte(b) {
+			t.Fatalf("%x decodes to %+v, which encodes differently", b, m)
+		}
+	})
+}
+
+func FuzzOffer(f *testing.F) {
+	f.Add((&offer{terms: terms{MTU: maxMTU, Port: 1}, private: []byte("hello")}).encode())
+	f.Fuzz(func(t *testing.T, b []byte) {
+		if o, err := decodeOffer(mockQPN, b); err == nil && !bytes.Equal(o.encode(), b) {
+			t.Fatalf("%x decodes to %+v, which encodes differently", b, o)
+		}
+	})
+}
+
+func TestLayoutIsThatOfThisVersion(t *testing.T) {
+	if got := [...]int{version, int(unsafe.Sizeof(header{})), int(unsafe.Sizeof(slot{})), linkMemorySize}; got != [...]int{1, 48, 128, 1180672} {
+		t.Errorf("the version and the sizes are %v; a new layout needs a new version", got)
+	}
+}
