@@ -86,7 +86,9 @@ func newPerfProgress(out io.Writer, tests []perf.Test) *perfProgress {
 	for _, test := range tests {
 		total += test.Duration
 	}
-	return &perfProgress{out: out, bar: cli.Progress(out, "", int64(total))}
+	bar := cli.Progress(out, "", int64(total))
+	progressbar.OptionThrottle(0)(bar) // updates are few, and each has two steps
+	return &perfProgress{out: out, bar: bar}
 }
 
 // begin moves on to the next test, and returns its perf.Client.Progress.

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"os"
 	"os/exec"
+	"os/signal"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -48,6 +49,7 @@ func (f *perfServerFlags) serve(cmd *cobra.Command, o *perfOptions) error {
 	}
 	if f.child {
 		server.Logger = slog.New(slog.DiscardHandler) // the parent reports what fails
+		signal.Ignore(os.Interrupt)                   // Ctrl-C reaches both, and the parent must hear it first
 		fmt.Fprintln(cmd.OutOrStdout(), address)
 		go func() {
 			defer stop()
