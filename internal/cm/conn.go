@@ -31,6 +31,10 @@ type Params struct {
 	Farwire bool
 	Options uint32
 
+	// Timeout, which is not sent, is how long the peer may stay silent in any
+	// step of the connection; DefaultTimeout if 0.
+	Timeout time.Duration
+
 	// Private arrives padded with zeros, since the wire has no length for it.
 	Private []byte
 }
@@ -71,7 +75,6 @@ type Conn struct {
 	request           requestKey // zero on the dialling side
 	peerQP            peerQP
 	redials           int
-	timeout           time.Duration
 	retry
 	// last is the latest message worth repeating; while held, the request itself.
 	last     [wire.MADSize]byte
@@ -168,6 +171,11 @@ func (c *Conn) handleDisconnect(now rdma.Time) bool {
 // repeated. Ended follows at once, or when the peer has answered or timed out.
 func (c *Conn) Close(now rdma.Time) { c.abandon(now, wire.CMReasonConsumer, nil, errClosed) }
 
+// Abort is Close with a cause for Err, and a reason for the peer if it is told one.
+func (c *Conn) Abort(now rdma.Time, reason wire.CMReason, cause error) {
+	c.abandon(now, reason, nil, cause)
+}
+
 func (c *Conn) abandon(now rdma.Time, reason wire.CMReason, private []byte, cause error) {
 	switch c.state {
 	case held, requestReceived:
@@ -188,13 +196,12 @@ func (c *Conn) abandon(now rdma.Time, reason wire.CMReason, private []byte, caus
 }
 
 // giveUp withdraws a REQ or a REP. The peer may not have told us its ID, so it
-// finds the connection by ours, which Linux pairs with our GUID.
+// finds the connection by ours, which Linux pairs with our GUID. The service
+// after that is for Steer.
 func (c *Conn) giveUp(now rdma.Time, cause error) {
 	if c.Type != rdma.UD {
-		c.send(wire.CMMessage{
-			Kind: wire.CMRej, Subject: wire.CMAboutOther, Reason: wire.CMReasonTimeout,
-			Info: binary.BigEndian.AppendUint64(nil, c.m.config.GUID),
-		})
+		info := binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(nil, c.m.config.GUID), uint64(c.Service))
+		c.send(wire.CMMessage{Kind: wire.CMRej, Subject: wire.CMAboutOther, Reason: wire.CMReasonTimeout, Info: info})
 	}
 	c.end(now, cause)
 }

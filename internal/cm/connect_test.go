@@ -3,6 +3,7 @@ package cm
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"net/netip"
 	"reflect"
 	"regexp"
@@ -205,8 +206,8 @@ func TestUnmatchedRequestIsOfferedElsewhere(t *testing.T) {
 	n := newNetwork(t, 1)
 	var taken wire.CMMessage
 	client := n.addHost(Config{})
-	server := n.addHost(Config{Forward: func(_ Path, id wire.CMServiceID, mad []byte) bool {
-		return n.now > rdma.Time(100*time.Millisecond) && id == service && taken.Parse(bytes.Clone(mad)) == nil
+	server := n.addHost(Config{Forward: func(_ Path, mad []byte) bool {
+		return n.now > rdma.Time(100*time.Millisecond) && taken.Parse(bytes.Clone(mad)) == nil
 	}})
 	client.dial(server)
 	n.run(140 * time.Millisecond)
@@ -389,12 +390,13 @@ func TestSteer(t *testing.T) {
 	n.run(soon)
 	client.dial(server).Close(n.now)
 	n.run(0)
-	request, toClient, toServer := Route{Steering: ByService, Service: service}, Route{Steering: BySlot, Slot: 3}, Route{Steering: BySlot, Slot: 200}
+	route := func(packet []byte) string { return fmt.Sprint(Steer(packet)) }
+	request, toClient, toServer := fmt.Sprint(0, uint64(service), true), "3 0 false", "200 0 false"
 	header := wire.Header{Opcode: wire.UD | wire.SendOnly, DestQP: wire.MADQPN}
 	packet := make([]byte, header.Opcode.PacketLen(wire.MADSize))
-	for i, want := range []Route{request, toClient, toServer, toServer, toClient, request, toClient, request, {Steering: ToAll}} {
+	for i, want := range []string{request, toClient, toServer, toServer, toClient, request, toClient, request, request} {
 		n.sent[i].Put((*[wire.MADSize]byte)(packet[header.Put(packet):]))
-		if got := Steer(packet); got != want || Steer(packet[:len(packet)-4]) != (Route{}) {
+		if got := route(packet); got != want || route(packet[:len(packet)-4]) != "0 0 false" {
 			t.Errorf("%v goes %+v, want %+v", &n.sent[i], got, want)
 		}
 	}

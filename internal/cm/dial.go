@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"math/bits"
 	"net/netip"
-	"time"
 
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/wire"
@@ -29,9 +28,6 @@ type Target struct {
 	Type       rdma.QPType // UD resolves a service, and sets up no connection
 	Service    wire.CMServiceID
 	SourcePort uint16 // our CM port, for the listener's information
-	// Timeout is how long the peer may stay silent in any step of this
-	// connection; DefaultTimeout if 0.
-	Timeout time.Duration
 }
 
 // Dial sends a request. It leads to Replied, or to Ended.
@@ -51,10 +47,7 @@ func (m *Manager) Dial(now rdma.Time, target Target, local Params) (*Conn, error
 	c := &Conn{
 		Path: target.Path, Type: target.Type, Service: target.Service, Local: local,
 		Source: netip.AddrPortFrom(target.Path.Local, target.SourcePort),
-		m:      m, state: requestSent, timeout: target.Timeout,
-	}
-	if c.timeout <= 0 {
-		c.timeout = DefaultTimeout
+		m:      m, state: requestSent,
 	}
 	c.sendRequest(now)
 	return c, nil

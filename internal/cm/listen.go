@@ -92,12 +92,12 @@ func (m *Manager) handleRequest(now rdma.Time, path Path, msg *wire.CMMessage, m
 		return
 	}
 	l := m.listenerFor(msg.Service, path.Local)
-	if l == nil && m.config.Forward != nil && m.config.Forward(path, msg.Service, mad) {
+	if l == nil && m.config.Forward != nil && m.config.Forward(path, mad) {
 		return
 	}
 	c := &Conn{
 		Path: path, Type: rdma.QPType(msg.Transport), Service: msg.Service,
-		m: m, state: held, request: key, transaction: msg.Transaction, timeout: DefaultTimeout,
+		m: m, state: held, request: key, transaction: msg.Transaction,
 		last: [wire.MADSize]byte(mad), retry: retry{heard: true, start: now},
 	}
 	m.register(c)
@@ -184,7 +184,7 @@ func (c *Conn) leaveQueue() {
 
 func (c *Conn) handleHoldTimeout(now rdma.Time) {
 	switch forward := c.m.config.Forward; {
-	case forward != nil && forward(c.Path, c.Service, c.last[:]):
+	case forward != nil && forward(c.Path, c.last[:]):
 		c.leaveQueue()
 		c.schedule(rdma.Never)
 		c.m.forget(c)

@@ -15,8 +15,10 @@
 package cm
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/farwire/farwire/internal/rdma"
@@ -26,7 +28,7 @@ import (
 // Vendor marks Farwire in the ECE field. It is a locally administered ID.
 const Vendor = 0x024657
 
-// The defaults of Dial's timeout and Listen's backlog.
+// The defaults of Params.Timeout and Listen's backlog.
 const (
 	DefaultTimeout = 4500 * time.Millisecond
 	DefaultBacklog = 1024
@@ -65,7 +67,7 @@ type Config struct {
 	PathMTU func(Path) int
 	// Forward offers a request that has no listener here to another process,
 	// and reports whether it was taken. It must not keep mad.
-	Forward func(path Path, service wire.CMServiceID, mad []byte) bool
+	Forward func(path Path, mad []byte) bool
 }
 
 // Transmit is a MAD for the peer's QP 1.
@@ -156,6 +158,17 @@ func (m *Manager) PollTransmit() (Transmit, bool) { return m.outbox.pop() }
 
 // Closing returns how many connections still await the answer to their DREQ.
 func (m *Manager) Closing() int { return m.closing }
+
+// Select returns the connections that have not ended and that match, by local ID.
+func (m *Manager) Select(match func(*Conn) bool) (conns []*Conn) {
+	for _, c := range m.byID {
+		if c.state != ended && match(c) {
+			conns = append(conns, c)
+		}
+	}
+	slices.SortFunc(conns, func(a, b *Conn) int { return cmp.Compare(a.localID, b.localID) })
+	return conns
+}
 
 // HandleMAD takes the payload of a packet for QP 1, and does not keep it.
 func (m *Manager) HandleMAD(now rdma.Time, path Path, mad []byte) {

@@ -1,6 +1,7 @@
 package cm
 
 import (
+	"cmp"
 	"container/heap"
 	"time"
 
@@ -80,9 +81,11 @@ func (c *Conn) handleTimeout(now rdma.Time) {
 // await sends a message, and repeats it until the state changes.
 func (c *Conn) await(now rdma.Time, msg wire.CMMessage) {
 	c.send(msg)
-	c.start, c.deadline, c.interval, c.tries = now, now.Add(c.timeout), firstInterval, 0
+	c.start, c.deadline, c.interval, c.tries = now, now.Add(c.timeout()), firstInterval, 0
 	c.backOff(now)
 }
+
+func (c *Conn) timeout() time.Duration { return cmp.Or(c.Local.Timeout, DefaultTimeout) }
 
 func (c *Conn) backOff(now rdma.Time) {
 	// Jitter keeps a burst of dials that overflowed a buffer from doing so again.
@@ -107,7 +110,7 @@ func (c *Conn) handleMRA(now rdma.Time, msg *wire.CMMessage) bool {
 	}
 	c.remoteID, c.heard = msg.LocalID, true
 	asked := 4096 * time.Nanosecond << msg.ServiceTimeout
-	c.deadline = max(c.deadline, min(now.Add(max(asked, c.timeout)), c.start.Add(patience)))
+	c.deadline = max(c.deadline, min(now.Add(max(asked, c.timeout())), c.start.Add(patience)))
 	return true
 }
 

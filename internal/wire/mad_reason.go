@@ -35,7 +35,7 @@ var cmReasons = map[CMReason]string{
 	CMReasonMTU:         "the path MTU is not supported",
 	CMReasonResponder:   "too many concurrent Reads were asked for",
 	CMReasonConsumer:    "the application refused",
-	CMReasonVendor:      "a vendor option is not supported",
+	CMReasonVendor:      "the two devices have no wire mode in common",
 }
 
 func (r CMReason) String() string {

@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/farwire/farwire/internal/cc"
+	"github.com/farwire/farwire/internal/cm"
 	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/transport"
@@ -73,7 +74,7 @@ func parseOptions(config device.Config) (options, error) {
 	if err != nil {
 		return options{}, err
 	}
-	o := options{socket: udp.Config{Addr: addr, Share: addr.Port() == wire.Port, Owner: managementOwner}}
+	o := options{socket: udp.Config{Addr: addr, Share: addr.Port() == wire.Port, Owner: cm.Steer}}
 	if config.Mode != rdma.ModeStandard {
 		o.socket.SourcePorts = transport.MaxPaths
 	}

@@ -17,7 +17,7 @@ type qp struct {
 // NewQP implements device.PD.
 func (p *pd) NewQP(config device.QPConfig) (device.QP, error) {
 	d := p.device
-	q := &qp{device: d, owner: config.Owner}
+	q := &qp{device: d, owner: config.Owner, connection: connection{kind: config.Type, srq: config.SRQ != nil}}
 	inner := transport.QPConfig{
 		QPCaps: config.QPCaps, Domain: p.domain, Owner: q,
 		SendCQ: config.SendCQ.(*cq).queue, RecvCQ: config.RecvCQ.(*cq).queue,
