@@ -90,6 +90,9 @@ func (s *settings) checkDevices(local netip.Addr) error {
 	if s.wishes.NoLinks || streams.drained.Load() {
 		return nil
 	}
+	if local.IsUnspecified() {
+		local = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	}
 	var failures []error
 	for _, name := range s.Devices {
 		d, err := devices.acquire(s.deviceKey(name, local))

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"net/netip"
 	"os"
 	"slices"
 	"time"
@@ -43,6 +44,9 @@ type Config struct {
 	// TrafficClass marks what this end sends, on every path. It holds the DSCP
 	// in its top six bits.
 	TrafficClass uint8
+	// MTU caps that of the queue pair, as in [verbs.QPAttr]. Zero asks for the
+	// largest that the path carries.
+	MTU int
 
 	// Window is how many bytes each direction may hold that the reader has not
 	// read: 64 KiB to 16 MiB, and 1 MiB by default. The smaller of the two ends'
@@ -83,6 +87,16 @@ type settings struct {
 	wishes streamproto.Wishes
 }
 
+// Check returns what Dial or Listen would find wrong with c itself, so that a
+// program which dials later can refuse to start.
+func (c Config) Check() error {
+	s, err := c.settings()
+	if err != nil {
+		return err
+	}
+	return s.checkDevices(netip.IPv4Unspecified())
+}
+
 func (c Config) settings() (*settings, error) {
 	c.Window, c.KeyFile = cmp.Or(c.Window, defaultWindow), cmp.Or(c.KeyFile, os.Getenv("FARWIRE_KEY_FILE"))
 	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, 5*time.Second)
@@ -101,7 +115,7 @@ func (c Config) settings() (*settings, error) {
 	}
 	s := &settings{Config: c}
 	s.wishes = streamproto.Wishes{Window: c.Window, NoFallback: c.NoFallback, NoLinks: slices.Equal(c.Devices, []string{TCP})}
-	if err := s.check(); err != nil {
+	if err := s.checkFields(); err != nil {
 		return nil, err
 	}
 	if c.KeyFile != "" {
@@ -118,7 +132,7 @@ func (c Config) settings() (*settings, error) {
 
 var discard = slog.New(slog.DiscardHandler)
 
-func (s *settings) check() error {
+func (s *settings) checkFields() error {
 	if s.wishes.NoLinks && s.NoFallback {
 		return rdma.Errorf(verbs.ErrInvalid, "the only path allowed is TCP, and fallback to TCP is forbidden")
 	}
@@ -126,6 +140,9 @@ func (s *settings) check() error {
 		if !s.wishes.NoLinks && !slices.Contains(schemes, schemeOf(name)) {
 			return rdma.Errorf(verbs.ErrInvalid, "unknown device %q; a name starts with shm:, ibv: or roce:, or is %q alone", name, TCP)
 		}
+	}
+	if !slices.Contains([]int{0, 256, 512, 1024, 2048, 4096}, s.MTU) {
+		return rdma.Errorf(verbs.ErrInvalid, "MTU is %d; allowed: 256, 512, 1024, 2048, 4096", s.MTU)
 	}
 	return errors.Join(
 		rdma.CheckRange("the number of Devices", len(s.Devices), 0, maxDevices),

@@ -16,6 +16,7 @@ type Conn struct {
 	settings *settings
 	terms    streamproto.Terms
 	control  control
+	done     chan struct{}
 
 	writeTurn sync.Mutex // keeps each Write's bytes together
 
@@ -45,6 +46,7 @@ var (
 
 func newConn(s *settings, tcp *net.TCPConn, terms *streamproto.Terms) *Conn {
 	c := &Conn{settings: s, terms: *terms, control: control{tcp: tcp, checkAt: rdma.Never}, ticking: true}
+	c.done = make(chan struct{})
 	c.changed.L = &c.mu
 	c.mu.Lock()
 	c.session = streamproto.New(streamproto.Config{
@@ -139,6 +141,7 @@ func (c *Conn) CloseWrite() (err error) {
 			err = net.ErrClosed
 		} else {
 			c.session.CloseWrite()
+			err = c.session.Failure()
 		}
 	})
 	return c.opError("close", err)
@@ -159,10 +162,7 @@ func (c *Conn) Close() error {
 	for c.session.Close(); !c.control.finished; {
 		c.wait()
 	}
-	if n := c.session.Undelivered(); n > 0 {
-		return c.opError("close", rdma.Errorf(ErrCut, "the last %d bytes may not have arrived: %w", n, c.session.Err()))
-	}
-	return nil
+	return c.opError("close", c.session.CloseErr())
 }
 
 // Abort closes the stream without waiting, and drops what has not been
@@ -180,6 +180,19 @@ func (c *Conn) markClosed() {
 	c.readDeadline.stop()
 	c.writeDeadline.stop()
 	c.wake()
+}
+
+// Done returns a channel that is closed when the stream has ended in both
+// directions: by either end's Close or Abort, or by a failure. What has arrived
+// can still be read.
+func (c *Conn) Done() <-chan struct{} { return c.done }
+
+// Err returns an error that matches [ErrCut] once the stream has failed or been
+// aborted. It is nil while the stream runs, and after an orderly Close by either end.
+func (c *Conn) Err() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.session.Failure()
 }
 
 // LocalAddr returns the [*net.TCPAddr] that the stream began on, whatever its path.

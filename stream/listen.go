@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"sync"
 	"time"
 
@@ -62,11 +61,7 @@ func (c Config) Listen(address string) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	ip := ipOf(socket.Addr())
-	if ip.IsUnspecified() {
-		ip = netip.AddrFrom4([4]byte{127, 0, 0, 1})
-	}
-	if err := s.checkDevices(ip); err != nil {
+	if err := s.checkDevices(ipOf(socket.Addr())); err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Addr: socket.Addr(), Err: errors.Join(err, socket.Close())}
 	}
 	l := &Listener{settings: s, tcp: socket.(*net.TCPListener), ready: make(chan *Conn, backlog), slots: make(chan struct{}, backlog)}

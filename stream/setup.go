@@ -2,6 +2,7 @@ package stream
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -126,6 +127,7 @@ func (l *link) prepare() (endpoint []byte) {
 	}
 	ours, err := q.qp.Endpoint(ipOf(l.conn.RemoteAddr()))
 	if err == nil {
+		ours.MTU = l.capMTU(ours.MTU)
 		endpoint, err = ours.MarshalBinary()
 	}
 	if !l.report(err, func() {}) {
@@ -138,8 +140,11 @@ func (l *link) connect(peer verbs.Endpoint) (err error) {
 	if peer.Addr, err = l.conn.vet(l.name, peer.Addr); err != nil {
 		return err
 	}
+	peer.MTU = l.capMTU(peer.MTU)
 	return l.qp.Connect(peer, &verbs.ConnConfig{TrafficClass: l.conn.settings.TrafficClass})
 }
+
+func (l *link) capMTU(mtu int) int { return min(mtu, cmp.Or(l.conn.settings.MTU, mtu)) }
 
 func (l *link) markConnected() {
 	l.connected = true

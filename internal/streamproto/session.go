@@ -71,6 +71,7 @@ type Session struct {
 	closing bool
 	waited  int   // ticks since Close without progress
 	err     error // why the session ended; nil while it runs
+	orderly bool  // it ended by either end's Close
 }
 
 // New returns a session. A dialler's starts to look for a link at its first Flush.
@@ -91,8 +92,16 @@ func (s *Session) Accepted() { s.rx.room, s.active = s.window, true }
 // Err returns why the session ended, or nil while it runs.
 func (s *Session) Err() error { return s.err }
 
+// Failure is Err, unless the session ended by either end's Close.
+func (s *Session) Failure() error {
+	if s.orderly {
+		return nil
+	}
+	return s.err
+}
+
 // Close ends both directions. The session runs on until the peer has all that
-// was written, or that proves impossible; Undelivered then tells which.
+// was written, or that proves impossible; CloseErr then tells which.
 func (s *Session) Close() {
 	s.CloseWrite()
 	s.closing = true
@@ -104,11 +113,19 @@ func (s *Session) Close() {
 // Abort ends the session at once. The peer gets an error, not an end of file.
 func (s *Session) Abort() {
 	s.rx.discard()
-	s.leave(errClosed, false)
+	s.leave(fmt.Errorf("%w: this end aborted it", ErrCut), false)
 }
 
-// Undelivered returns how many written bytes the peer has not acknowledged.
-func (s *Session) Undelivered() uint64 { return s.tx.end - min(s.tx.acked, s.tx.end) }
+// CloseErr returns what the peer of an ended session may lack, or nil.
+func (s *Session) CloseErr() error {
+	switch {
+	case s.tx.acked < s.tx.end:
+		return fmt.Errorf("%w; the last %d bytes may not have arrived", s.err, s.tx.end-s.tx.acked)
+	case s.tx.acked == s.tx.end:
+		return s.Failure()
+	}
+	return nil
+}
 
 // leave ends the session and tells the peer.
 func (s *Session) leave(cause error, clean bool) {
@@ -116,7 +133,7 @@ func (s *Session) leave(cause error, clean bool) {
 		return
 	}
 	bye := frame{kind: kindBye, offset: s.tx.end}
-	if clean {
+	if s.orderly = clean; clean {
 		bye.flags = flagClean
 	}
 	if s.control.lost == nil {
@@ -145,6 +162,7 @@ func (s *Session) handleBye(f *frame) {
 		return
 	}
 	s.rx.ended = s.rx.ended || f.offset == s.rx.received
+	s.orderly = s.rx.ended
 	s.end(fmt.Errorf("%w: the peer closed it", ErrCut))
 }
 
@@ -212,7 +230,7 @@ func (s *Session) Tick() {
 func (s *Session) tickClose() {
 	s.waited++
 	switch {
-	case s.Undelivered() == 0 && s.waited > endTicks:
+	case s.tx.acked == s.tx.end && s.waited > endTicks && s.control.lost == nil:
 		s.leave(errClosed, true)
 	case time.Duration(s.waited)*TickInterval > s.config.Linger:
 		s.leave(fmt.Errorf("%w: the peer took nothing for %v", ErrCut, s.config.Linger), false)
