@@ -25,13 +25,15 @@ type cmHost struct {
 // cmPatient keeps a loaded machine from looking like a dead peer.
 const cmPatient = 10 * time.Second
 
-func openCMHost(t *testing.T, name string) *cmHost {
+func openCMHost(t *testing.T, name string) *cmHost { return openCMHostWith(t, verbs.Config{}, name) }
+
+func openCMHostWith(t *testing.T, config verbs.Config, name string) *cmHost {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
 	t.Cleanup(cancel)
 	h := &cmHost{t: t, ctx: ctx}
 	var err error
-	h.Device, err = verbs.Config{}.Open(name)
+	h.Device, err = config.Open(name)
 	h.check(err)
 	t.Cleanup(func() { h.check(h.Close()) })
 	h.pd, err = h.NewPD()
@@ -250,4 +252,27 @@ func TestResolveFindsAUDService(t *testing.T) {
 	}
 	_, _, err = client.Resolve(client.ctx, l.Addr(), nil)
 	client.fails(err, verbs.ErrRejected, "the application refused")
+}
+
+func TestAcceptWithTooSmallAnMTULeavesTheRequestOpen(t *testing.T) {
+	client, server := openCMPair(t)
+	l := server.listen(":0")
+	dialled := client.dial(client.ctx, client.newQP(verbs.RC), l.Addr(), verbs.ConnConfig{MTU: 1024})
+	request, qp := server.next(l), server.newQP(verbs.RC)
+	server.fails(request.Accept(server.ctx, qp, &verbs.ConnConfig{MTU: 512}), verbs.ErrInvalid, "MTU is 512; .* the dialler's 1024")
+	server.check(request.Accept(server.ctx, qp, &verbs.ConnConfig{MTU: 2048, Timeout: cmPatient}))
+	if _, err := dialled(); err != nil || qp.Attr().MTU != 1024 {
+		t.Fatalf("the MTU is %d; Dial returned %v", qp.Attr().MTU, err)
+	}
+}
+
+func TestDialNamesAClashOfModes(t *testing.T) {
+	open := func(mode verbs.Mode) *cmHost {
+		return openCMHostWith(t, verbs.Config{Mode: mode}, "roce://127.0.0.1:0")
+	}
+	standard, extended := open(verbs.ModeStandard), open(verbs.ModeExtended)
+	for client, server := range map[*cmHost]*cmHost{standard: extended, extended: standard} {
+		_, err := client.dial(client.ctx, client.newQP(verbs.RC), server.listen(":0").Addr(), verbs.ConnConfig{})()
+		client.fails(err, verbs.ErrRejected, "no wire mode in common")
+	}
 }
