@@ -47,9 +47,16 @@ func newLayout(t Test) layout {
 	return l
 }
 
-// receives is how many a receiving QP keeps posted: enough that the sender
-// never has to wait for one while the last Depth are being replaced.
-func (t Test) receives() int { return 2 * t.Depth }
+// receives is how many a receiving QP keeps posted. Twice Depth covers those
+// being replaced. Where more cost little memory, they also ride out a receiver
+// that is descheduled, which would otherwise draw RNR NAKs.
+func (t Test) receives() int {
+	ample := int64(min(8*t.Depth, maxDepth/t.QPs))
+	if t.Verify {
+		ample = min(ample, cycleBytes/max(t.Size*int64(t.QPs), 1))
+	}
+	return max(2*t.Depth, int(ample))
+}
 
 func (l *layout) sourceSize() int64 {
 	if l.verify {

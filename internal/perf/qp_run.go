@@ -170,9 +170,9 @@ func (e *qpEnd) receive(l *lane, length int) error {
 }
 
 func (e *qpEnd) postReceives() error {
-	for i := 0; i < len(e.lanes) && e.receives; i++ {
+	for i := range e.lanes {
 		l := &e.lanes[i]
-		for goal := l.received + uint64(e.test.receives()); l.expected < goal; {
+		for goal := l.received + uint64(e.receives); l.expected < goal; {
 			wrs := e.recvs[:min(goal-l.expected, uint64(len(e.recvs)))]
 			for j := range wrs {
 				if wrs[j].ID = uint64(i); e.test.Op == Send {
@@ -199,7 +199,7 @@ func (e *qpEnd) respond(ctx, running context.Context) (summary, error) {
 		return summary{}, err
 	}
 	sent, err := awaitFinish(running)
-	if err == nil && e.receives {
+	if err == nil && e.receives > 0 {
 		err = e.drain(ctx, sent)
 	}
 	return summary{e.retransmits()}, err

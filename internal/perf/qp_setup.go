@@ -26,7 +26,7 @@ type qpEnd struct {
 	layout
 	test     Test
 	server   bool
-	receives bool // this side keeps receives posted
+	receives int // kept posted on each lane
 
 	*verbs.Device
 	pd      *verbs.PD
@@ -85,7 +85,9 @@ func newQPEnd(s *session, server bool, exchange func(*qpEnd) error) (*qpEnd, err
 		return nil, err
 	}
 	e := &qpEnd{layout: newLayout(t), test: t, server: server, Device: device, sends: make([]verbs.SendWR, t.Batch)}
-	e.receives = t.pingPong() || server && (t.Op == Send || t.Op == Write && t.Verify)
+	if t.pingPong() || server && (t.Op == Send || t.Op == Write && t.Verify) {
+		e.receives = t.receives()
+	}
 	steps := []func() error{
 		func() error { return e.makeMemory(s.seed) }, e.makeQueues, e.postReceives, func() error { return exchange(e) },
 	}
@@ -130,12 +132,9 @@ func (e *qpEnd) makeMemory(seed uint64) (err error) {
 
 func (e *qpEnd) makeQueues() (err error) {
 	t := e.test
-	active := verbs.QPConfig{MaxSends: t.Depth, MaxRecvs: 1}
+	active := verbs.QPConfig{MaxSends: t.Depth, MaxRecvs: max(e.receives, 1)}
 	if t.pingPong() {
 		active.MaxSends = pingQueue
-	}
-	if e.receives {
-		active.MaxRecvs = t.receives()
 	}
 	if e.cq, err = e.NewCQ(t.QPs * (active.MaxSends + active.MaxRecvs)); err != nil {
 		return err
