@@ -14,7 +14,7 @@ import (
 const (
 	allRights  = verbs.LocalWrite | verbs.RemoteWrite | verbs.RemoteRead | verbs.RemoteAtomic
 	memorySize = 16 << 10
-	qkey       = 0x1234abcd
+	qkey       = 0x01234567 // the only one that Linux announces in a look-up
 	lastPSN    = 1<<24 - 1
 )
 
@@ -217,7 +217,7 @@ func (e *end) check(c verbs.Completion, id uint64, op verbs.Op, statuses ...verb
 	}
 	if c.ID != id || c.Op != op || c.QPN != e.qp.Number() || !slices.Contains(statuses, c.Status) ||
 		(c.Err == nil) != (c.Status == verbs.StatusSuccess) {
-		e.r.Fatalf("got the completion %+v; want ID %d, %v, QPN %d and a status in %q", c, id, op, e.qp.Number(), statuses)
+		e.r.Fatalf("got the completion %+v; want ID %d, %v, QPN %d and a status in %v", c, id, op, e.qp.Number(), statuses)
 	}
 	return c
 }
