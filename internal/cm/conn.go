@@ -228,3 +228,6 @@ func (c *Conn) end(now rdma.Time, cause error) {
 	c.state = ended
 	c.m.enterTimeWait(now, c)
 }
+
+// LocalID returns our communication ID.
+func (c *Conn) LocalID() uint32 { return c.localID }

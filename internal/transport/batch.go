@@ -3,6 +3,7 @@ package transport
 import (
 	"net/netip"
 
+	"github.com/farwire/farwire/internal/secure"
 	"github.com/farwire/farwire/internal/wire"
 )
 
@@ -39,20 +40,27 @@ const (
 
 // Route is a resolved path: what a connected QP or an address handle sends by.
 type Route struct {
-	from netip.Addr
-	to   netip.AddrPort
-	tos  uint8
-	mtu  int // of IP packets
-	seed wire.Seed
+	from   netip.Addr
+	to     netip.AddrPort
+	tos    uint8
+	mtu    int // of IP packets
+	tunnel int // bytes that the driver adds to a standard packet
+	seed   wire.Seed
 }
 
 // NewRoute returns the route from one local address to a peer's device.
 func (e *Engine) NewRoute(from netip.Addr, to netip.AddrPort, trafficClass uint8, ipMTU int) Route {
-	return Route{
+	r := Route{
 		from: from, to: to, tos: trafficClass &^ ecnMask, mtu: ipMTU,
 		seed: wire.NewSeed(netip.AddrPortFrom(from, e.config.SourcePorts[0]), to, 0),
 	}
+	if e.config.Key != nil {
+		r.tunnel = secure.TunnelOverhead
+	}
+	return r
 }
+
+func (r *Route) isLoopback() bool { return r.to.Addr().IsLoopback() || r.to.Addr() == r.from }
 
 // maxDatagram returns the largest UDP payload that the route carries.
 func (r *Route) maxDatagram() int {
@@ -65,7 +73,7 @@ func (r *Route) maxDatagram() int {
 // MTU returns the largest RoCE MTU that the route carries, or 0 if none fits.
 func (r *Route) MTU() int {
 	for mtu := Limits.MaxMTU; mtu >= 256; mtu /= 2 {
-		if wire.WriteOnlyImm.PacketLen(mtu) <= r.maxDatagram() {
+		if wire.WriteOnlyImm.PacketLen(mtu)+r.tunnel <= r.maxDatagram() {
 			return mtu
 		}
 	}

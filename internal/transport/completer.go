@@ -31,7 +31,7 @@ func (qp *QP) handleResponse(now rdma.Time, h *wire.Header, payload []byte) {
 	default:
 		qp.handleNak(now, position, h.Syndrome)
 	}
-	if qp.sends.Len() > 0 && r.next < qp.sends.position || qp.sends.begun < qp.sends.Tail() {
+	if qp.sends.Len() > 0 && r.next < qp.sends.position || qp.sends.begun < qp.sends.Tail() || qp.ext != nil {
 		qp.makeReady()
 	}
 }
@@ -184,7 +184,11 @@ func (qp *QP) checkRequests(now rdma.Time) {
 		qp.wakeAt(r.rnrUntil)
 		return
 	case qp.patience.exhausted(now, qp):
-		qp.failSilent(now, qp.packetBytes(qp.sends.Front()) > max(r.largestAcked, safeDatagram))
+		hint := ""
+		if qp.packetBytes(qp.sends.Front()) > max(r.largestAcked, safeDatagram) && qp.hasContact() {
+			hint = fmt.Sprintf(" No packet this large has got through: the path may not carry the MTU of %d.", qp.attr.MTU)
+		}
+		qp.failSilent(now, hint)
 		return
 	}
 	if r.acked < r.next && now >= r.resendAt {

@@ -35,6 +35,18 @@ const (
 	CNPsSent
 	CNPsReceived
 
+	PacketsLost
+	FalseLosses
+	Probes
+	ReorderDrops
+	TurnsWaited
+	PathsLeft
+	Migrations
+	Replayed
+	Forged
+	Unencrypted
+	HandshakesRefused
+
 	counterCount
 )
 
@@ -48,6 +60,9 @@ var counterNames = [counterCount]string{
 	ManagementDrops: "management_drops",
 	NaksSent:        "naks_sent", NaksReceived: "naks_received", RNRSent: "rnr_sent", RNRReceived: "rnr_received",
 	ECNMarks: "ecn_marks", CNPsSent: "cnps_sent", CNPsReceived: "cnps_received",
+	PacketsLost: "packets_lost", FalseLosses: "false_losses", Probes: "probes", ReorderDrops: "reorder_drops",
+	TurnsWaited: "turns_waited", PathsLeft: "paths_left", Migrations: "migrations", Replayed: "replayed", Forged: "forged",
+	Unencrypted: "unencrypted", HandshakesRefused: "handshakes_refused",
 }
 
 // Counters holds a count for each Counter.

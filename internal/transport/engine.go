@@ -14,7 +14,9 @@ import (
 
 	"github.com/farwire/farwire/internal/cc"
 	"github.com/farwire/farwire/internal/memory"
+	"github.com/farwire/farwire/internal/queues"
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/secure"
 	"github.com/farwire/farwire/internal/wire"
 )
 
@@ -43,6 +45,12 @@ type Config struct {
 	// Congestion replaces each mode's default algorithm.
 	Congestion cc.Algorithm
 
+	// Key, if set, encrypts every RC connection. The driver must protect the
+	// standard packets of other QPs, and mark those it receives Authentic.
+	Key *secure.Key
+	// Route, if set, lets connections survive a change of this host's address.
+	Route Router
+
 	OnEvent func(rdma.Event)
 	// OnManagement receives what is sent to QP 1, and keeps nothing.
 	// meta.From is where to answer.
@@ -63,7 +71,14 @@ type Engine struct {
 	management management
 	batch      batch
 	header     wire.Header // of the packet being handled
+	frames     wire.Frames // likewise
+	scratch    [wire.MaxRecordLen]byte
 	flow       flowCache
+
+	pages     pagePool
+	admission admission
+	stalled   map[*queues.RecvQueue][]*QP
+	mobile    bool
 
 	// Keys holds the device's memory regions and windows.
 	Keys *memory.Table
@@ -77,6 +92,7 @@ func New(config Config) *Engine {
 		config: config, random: rand.New(config.Random),
 		qps: map[uint32]*QP{}, peers: map[netip.AddrPort]*peer{},
 	}
+	e.admission.budget = budgetFor(config.Buffer) / 2
 	e.Keys = memory.NewTable(e.random)
 	return e
 }

@@ -33,25 +33,27 @@ func (p *patience) exhausted(now rdma.Time, qp *QP) bool {
 }
 
 // failSilent fails the oldest request, or else the QP, for want of an answer.
-func (qp *QP) failSilent(now rdma.Time, onlyLargeLost bool) {
+func (qp *QP) failSilent(now rdma.Time, hint string) {
 	effort := fmt.Sprintf("%d tries over %v", max(qp.patience.tries, 1), now.Sub(qp.patience.since).Round(time.Millisecond))
 	var text string
 	switch peer := qp.route.to; {
-	case !qp.hasHeard && qp.hint == PeerHint{}:
+	case !qp.hasContact():
 		text = fmt.Sprintf("nothing ever came from %v in %s; is UDP blocked, or is QP %#x there not connected to this one?", peer, effort, qp.attr.PeerQPN)
 	case qp.heardAt > qp.patience.since:
 		text = fmt.Sprintf("%v still sends, but acknowledged nothing new in %s; are packets lost one way, or do the PSNs differ?", peer, effort)
 	default:
 		text = fmt.Sprintf("%v answered before, but has been silent for %s; did it exit, or did the path fail?", peer, effort)
 	}
-	if onlyLargeLost {
-		text += fmt.Sprintf(" No packet this large has got through: the path may not carry the MTU of %d.", qp.attr.MTU)
-	}
+	text += hint
 	if qp.sendErr != nil {
 		text += fmt.Sprintf(" The socket said: %v", qp.sendErr)
 	}
 	qp.failOldest(rdma.StatusRetryExceeded, rdma.Errorf(rdma.ErrUnreachable, "%s", text))
 }
+
+// hasContact reports whether anything has come from the peer, if only through
+// the connection manager.
+func (qp *QP) hasContact() bool { return qp.hasHeard || qp.hint.Buffer > 0 }
 
 func (qp *QP) failOldest(status rdma.Status, cause error) {
 	if qp.sends.Len() > 0 {
@@ -106,13 +108,14 @@ var ErrTooBig = errors.New("the path cannot carry the packet")
 
 // SendFailed reports that the socket refused t. Most causes may pass, and count
 // as loss; the message is kept in case they do not.
-func (e *Engine) SendFailed(t *Transmit, cause error) {
+func (e *Engine) SendFailed(now rdma.Time, t *Transmit, cause error) {
 	e.Counters[SendErrors]++
 	qp := t.qp
 	if qp == nil || qp.peer == nil {
 		return
 	}
 	qp.sendErr = cause
+	qp.reroute(now)
 	if errors.Is(cause, ErrTooBig) && t.Standard && qp.caps.Type == rdma.RC {
 		qp.failOldest(rdma.StatusLocalLength, fmt.Errorf("the path to %v no longer carries the MTU of %d; connect with a smaller one: %w",
 			t.To, qp.attr.MTU, cause))

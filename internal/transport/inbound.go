@@ -181,6 +181,13 @@ func (qp *QP) finish(flags rdma.CompletionFlags, imm uint32, solicited bool) (*r
 	return c, nil
 }
 
+func atomicOp(opcode wire.Opcode) rdma.Op {
+	if opcode == wire.CompareSwap {
+		return rdma.OpCompareSwap
+	}
+	return rdma.OpFetchAdd
+}
+
 func (qp *QP) runAtomic(op rdma.Op, key uint32, addr, swapAdd, compare uint64) (uint64, *refusal) {
 	if addr%8 != 0 {
 		return 0, invalidRequest("a %v at %#x, which is not a multiple of 8", op, addr)

@@ -23,6 +23,7 @@ type peer struct {
 	qps     int
 	budget  int
 	cost    int
+	pages   int // held for its packets that came early
 	waiting rdma.Queue[*QP]
 }
 

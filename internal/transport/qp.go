@@ -2,6 +2,7 @@ package transport
 
 import (
 	"cmp"
+	"net/netip"
 	"time"
 
 	"github.com/farwire/farwire/internal/cc"
@@ -41,6 +42,8 @@ type QP struct {
 
 	// OnFirstPacket, if set, is called when the peer is first heard.
 	OnFirstPacket func(now rdma.Time)
+	// OnMove, if set, is called when either end has changed its address.
+	OnMove func(local netip.Addr, peer netip.AddrPort)
 }
 
 // qpState is all that a reset clears.
@@ -77,6 +80,8 @@ type qpState struct {
 	refusal   *refusal
 	requester requester
 	responder responder
+	handshake *handshake // while extended mode may yet be agreed
+	ext       *extended  // once it has been
 }
 
 // NewQP returns a QP in StateReset.
@@ -114,7 +119,12 @@ func (qp *QP) Attr() rdma.QPAttr {
 
 const standardTimeout = 500 * time.Millisecond
 
-func (qp *QP) timeout() time.Duration { return cmp.Or(qp.attr.Timeout, standardTimeout) }
+func (qp *QP) timeout() time.Duration {
+	if qp.ext != nil {
+		return cmp.Or(qp.attr.Timeout, extendedTimeout)
+	}
+	return cmp.Or(qp.attr.Timeout, standardTimeout)
+}
 
 // PeerHint is what the connection manager learnt about the peer.
 type PeerHint struct {
@@ -136,12 +146,15 @@ func (qp *QP) Modify(now rdma.Time, attr rdma.QPAttr, route Route) error {
 	if qp.closed {
 		return errQPClosed
 	}
+	if old.State >= rdma.StateRTS && qp.attr.Timeout == 0 && attr.Timeout == standardTimeout {
+		attr.Timeout = old.Timeout // the mode has changed since the caller looked
+	}
 	if err := rdma.CheckModify(qp.caps.Type, &old, &attr, &Limits); err != nil {
 		return err
 	}
 	switch attr.State {
 	case rdma.StateReset:
-		qp.reset()
+		qp.reset(now)
 		return nil
 	case rdma.StateError:
 		qp.Fail(0, rdma.Errorf(rdma.ErrDisconnected, "the program moved the QP to the error state"))
@@ -157,6 +170,9 @@ func (qp *QP) Modify(now rdma.Time, attr rdma.QPAttr, route Route) error {
 	qp.attr = attr
 	if old.State == rdma.StateSQE {
 		qp.err, qp.flushErr = nil, nil
+	}
+	if old.State == rdma.StateRTR && qp.handshake != nil {
+		qp.sayHello(now)
 	}
 	qp.draining = attr.State == rdma.StateSQD && (qp.draining || old.State == rdma.StateRTS)
 	qp.noteDrained()
@@ -188,6 +204,9 @@ func (qp *QP) connect(attr *rdma.QPAttr, route Route) error {
 	}
 	qp.congestion = qp.engine.newController(cc.DCQCN, attr.MTU+headerAllowance, qp.peer.budget/2)
 	qp.responder.expected = attr.RecvPSN
+	if qp.allowsExtended() {
+		qp.handshake = &handshake{from: route.from, to: route.to}
+	}
 	return nil
 }
 
@@ -199,17 +218,18 @@ func (e *Engine) newController(algorithm cc.Algorithm, packetSize, maxWindow int
 }
 
 // Close frees the QP. Outstanding requests make no completions.
-func (qp *QP) Close() {
+func (qp *QP) Close(now rdma.Time) {
 	if qp.closed {
 		return
 	}
-	qp.reset()
+	qp.reset(now)
 	qp.closed, qp.attr.State, qp.err = true, rdma.StateError, errQPClosed
 	delete(qp.engine.qps, qp.number)
 	qp.engine.lastQP = nil
 }
 
-func (qp *QP) reset() {
+func (qp *QP) reset(now rdma.Time) {
+	qp.sayFarewell(now)
 	qp.stop()
 	if qp.peer != nil {
 		qp.engine.leavePeer(qp.peer)
@@ -227,6 +247,9 @@ func (qp *QP) stop() {
 	if qp.peer != nil {
 		qp.rewind()
 	}
+	if qp.ext != nil {
+		qp.stopExtended()
+	}
 }
 
 // Fail moves the QP to StateError and flushes its queues. It reports event,
@@ -238,6 +261,9 @@ func (qp *QP) Fail(event rdma.EventKind, cause error) {
 	qp.attr.State = rdma.StateError
 	qp.setErr(cause)
 	qp.stop()
+	if qp.ext != nil {
+		qp.ackSoon()
+	}
 	if event != 0 {
 		qp.event(event, cause)
 	}
@@ -273,6 +299,8 @@ func (qp *QP) transmit(now rdma.Time, b *batch) {
 	case qp.peer == nil:
 	case qp.cnpDue:
 		qp.transmitCNP(b)
+	case qp.ext != nil:
+		qp.transmitExtended(now, b)
 	default:
 		qp.transmitStandard(now, b)
 	}
@@ -307,17 +335,30 @@ func (qp *QP) transmitAnswers(now rdma.Time, b *batch, window int) {
 
 func (qp *QP) handleTimeout(now rdma.Time) {
 	qp.makeReady()
-	if qp.caps.Type == rdma.RC {
+	if qp.caps.Type == rdma.RC && qp.attr.State != rdma.StateError {
 		qp.checkRequests(now)
+	}
+	switch {
+	case qp.attr.State == rdma.StateError:
+	case qp.ext != nil:
+		qp.checkExtended(now)
+	case qp.handshake != nil:
+		qp.checkHandshake(now)
 	}
 }
 
-func (qp *QP) owesAck() bool { return qp.responder.ackDue }
+func (qp *QP) owesAck() bool { return qp.responder.ackDue || qp.ext != nil && qp.ext.acks.urgent }
 
 // Stats returns a snapshot of the connection.
 func (qp *QP) Stats(now rdma.Time) rdma.QPStats {
 	stats := rdma.QPStats{Retransmits: qp.retransmits, RoundTrip: qp.rtt.smoothed}
-	if qp.peer != nil {
+	stats.Encrypted = qp.engine.config.Key != nil
+	switch {
+	case qp.ext != nil:
+		qp.extendedStats(now, &stats)
+	case qp.requiresExtended():
+		stats.Mode = rdma.ModeExtended
+	case qp.peer != nil && !qp.holdsRequests():
 		stats.Mode, stats.Paths, stats.PacketSize = rdma.ModeStandard, 1, wire.WriteOnlyImm.PacketLen(qp.attr.MTU)
 		stats.Window, _ = qp.congestion.Limits(now)
 	}

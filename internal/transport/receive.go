@@ -58,6 +58,14 @@ func (e *Engine) HandlePackets(now rdma.Time, m *Meta, data []byte, segmentSize 
 }
 
 func (e *Engine) handlePacket(now rdma.Time, m *Meta, pkt []byte) {
+	switch {
+	case len(pkt) >= wire.MinPacketLen && wire.Opcode(pkt[0]).IsExtended():
+		e.handleExtended(now, m, pkt)
+		return
+	case e.config.Key != nil && !m.Authentic:
+		e.Counters[Unencrypted]++
+		return
+	}
 	h := &e.header
 	payload, err := h.Parse(pkt)
 	if err != nil {
@@ -123,6 +131,9 @@ func (qp *QP) handlePacket(now rdma.Time, m *Meta, h *wire.Header, payload []byt
 	case qp.caps.Type == rdma.UD:
 		qp.handleDatagram(m, h, payload)
 		return
+	case qp.requiresExtended() || qp.ext != nil && qp.ext.sending && qp.ext.in[requestStream].delivered > 0:
+		counters[WrongState]++
+		return
 	case m.From.Addr() != qp.route.to.Addr():
 		counters[WrongSource]++
 		return
@@ -140,6 +151,8 @@ func (qp *QP) handlePacket(now rdma.Time, m *Meta, h *wire.Header, payload []byt
 		qp.congestion.OnNotification(now)
 	case qp.caps.Type == rdma.UC:
 		qp.handleUnreliable(h, payload)
+	case h.Opcode.Traits().Has(wire.Request) && qp.ext != nil && qp.ext.in[requestStream].delivered > 0:
+		counters[Duplicates]++
 	case h.Opcode.Traits().Has(wire.Request):
 		qp.handleRequest(now, h, payload)
 	default:

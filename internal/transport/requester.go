@@ -51,6 +51,9 @@ func (qp *QP) current() *sendWQE {
 			return w
 		}
 	}
+	if qp.holdsRequests() {
+		return nil
+	}
 	w := qp.nextToBegin()
 	if w != nil {
 		r.cursor = q.begun
@@ -61,7 +64,7 @@ func (qp *QP) current() *sendWQE {
 
 func (qp *QP) transmitRequests(now rdma.Time, b *batch, window int) {
 	r := &qp.requester
-	if now < r.rnrUntil {
+	if now < r.rnrUntil || qp.ext != nil && qp.ext.sending {
 		return
 	}
 	if r.rnrTries > 1 {
@@ -181,7 +184,7 @@ func (qp *QP) needsAck(b *batch, w *sendWQE, window int) bool {
 		return true
 	case r.next+1 < w.end:
 		return false
-	case w.flags&rdma.Unsignaled == 0 || r.cursor+1 == q.Tail() || qp.attr.State != rdma.StateRTS:
+	case w.flags&rdma.Unsignaled == 0 || r.cursor+1 == q.Tail() || qp.attr.State != rdma.StateRTS || qp.ext != nil:
 		return true
 	}
 	following := q.At(r.cursor + 1)

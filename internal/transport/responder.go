@@ -12,6 +12,7 @@ type responder struct {
 	msn      uint32
 	ackDue   bool
 	nak      wire.Syndrome // to send in place of an ACK; 0 if none
+	refused  bool          // the QP's refusal is of a request in this mode
 	naked    bool          // a gap earns one NAK, then silence
 
 	resources rdma.Queue[resource]
@@ -38,7 +39,7 @@ func (qp *QP) handleRequest(now rdma.Time, h *wire.Header, payload []byte) {
 		r.naked, r.nak = false, 0
 		if refused := qp.execute(now, h, payload); refused != nil {
 			qp.refuse(refused)
-			r.ackDue = true
+			r.ackDue, r.refused = true, true
 		}
 	}
 }
@@ -129,7 +130,7 @@ func (qp *QP) handleDuplicate(h *wire.Header) {
 func (qp *QP) answerInError(h *wire.Header) {
 	qp.engine.Counters[WrongState]++
 	if qp.caps.Type == rdma.RC && h.Opcode.Traits().Has(wire.Request) &&
-		(qp.refusal != nil || psnDistance(h.PSN, qp.responder.expected) < 0) {
+		(qp.responder.refused || psnDistance(h.PSN, qp.responder.expected) < 0) {
 		qp.responder.ackDue, qp.responder.nak = true, 0
 		qp.makeReady()
 	}
@@ -144,7 +145,7 @@ func (qp *QP) transmitAck(b *batch) {
 	}
 	h := wire.Header{Opcode: wire.Ack, DestQP: qp.attr.PeerQPN, PSN: r.expected, MSN: r.msn, Syndrome: r.nak}
 	switch counters := &qp.engine.Counters; {
-	case qp.refusal != nil:
+	case r.refused:
 		h.Syndrome = qp.refusal.syndrome
 		counters[NaksSent]++
 		qp.Fail(qp.refusal.event, qp.refusal.err)

@@ -41,12 +41,9 @@ func (qp *QP) executeWithResponse(h *wire.Header) (refused *refusal) {
 	case wire.ReadRequest:
 		res.packets = packetCount(h.Length, qp.attr.MTU)
 		res.source, refused = qp.open(rdma.OpRead, h.RKey, h.Addr, h.Length, rdma.RemoteRead)
-	case wire.CompareSwap:
+	case wire.CompareSwap, wire.FetchAdd:
 		res.isAtomic = true
-		res.original, refused = qp.runAtomic(rdma.OpCompareSwap, h.RKey, h.Addr, h.SwapAdd, h.Compare)
-	case wire.FetchAdd:
-		res.isAtomic = true
-		res.original, refused = qp.runAtomic(rdma.OpFetchAdd, h.RKey, h.Addr, h.SwapAdd, 0)
+		res.original, refused = qp.runAtomic(atomicOp(h.Opcode), h.RKey, h.Addr, h.SwapAdd, h.Compare)
 	default:
 		refused = invalidRequest("%v, which this device does not serve", h.Opcode)
 	}
@@ -137,7 +134,7 @@ func (qp *QP) abandonRead(res *resource, psn uint32) (goOn bool) {
 	if res.answered {
 		return true
 	}
-	qp.responder.expected = psn & rdma.Max24
+	qp.responder.expected, qp.responder.refused = psn&rdma.Max24, true
 	qp.refuse(accessRefusal(rdma.OpRead, 0, res.source.Len(), memory.ErrRevoked))
 	qp.Fail(qp.refusal.event, qp.refusal.err)
 	return false

@@ -67,6 +67,10 @@ func (qp *QP) PostSend(now rdma.Time, wrs []rdma.SendWR) (n int, err error) {
 	if err := rdma.CheckPost(qp.attr.State); err != nil {
 		return 0, err
 	}
+	if h := qp.handshake; h != nil && h.holdUntil == rdma.Never && qp.sends.Len() == 0 {
+		qp.patience.renew(now)
+		qp.wakeAt(now)
+	}
 	for ; n < len(wrs); n++ {
 		if qp.sends.Len() >= qp.caps.MaxSends {
 			err = errSendQueueFull

@@ -3,15 +3,20 @@ package conformance_test
 import (
 	"net"
 	"net/netip"
-	"strings"
+	"path/filepath"
 	"testing"
 
+	"github.com/farwire/farwire/internal/keyfile"
 	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/conformance"
 	"github.com/farwire/farwire/verbs"
 )
 
 func TestRoCE(t *testing.T) {
+	keyFile := filepath.Join(t.TempDir(), "key")
+	if err := keyfile.Create(keyFile); err != nil {
+		t.Fatal(err)
+	}
 	standard := verbs.Config{Mode: verbs.ModeStandard}
 	for _, c := range []struct {
 		name, host, options string
@@ -19,6 +24,8 @@ func TestRoCE(t *testing.T) {
 	}{
 		{"standard", "127.0.0.1", "", standard},
 		{"extended", "127.0.0.1", "", verbs.Config{Mode: verbs.ModeExtended}},
+		{"encrypted", "127.0.0.1", "", verbs.Config{KeyFile: keyFile}},
+		{"extended_small_buffer", "::1", "?buffer=212992&sockets=portable", verbs.Config{Mode: verbs.ModeExtended}},
 		{"auto", "127.0.0.1", "", verbs.Config{}},
 		{"IPv6", "::1", "", standard},
 		{"no_offloads", "127.0.0.1", "?offload=off", standard},
@@ -34,11 +41,6 @@ func TestRoCE(t *testing.T) {
 			}
 			probe.Close()
 			open := func() (*verbs.Device, error) { return c.config.Open("roce://" + anyPort + c.options) }
-			if dev, err := open(); err == nil {
-				dev.Close()
-			} else if strings.Contains(err.Error(), "unknown device") {
-				t.Skip(err)
-			}
 			conformance.Run(t, conformance.Target{Open: open, Addr: addr})
 		})
 	}

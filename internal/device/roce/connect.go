@@ -64,18 +64,24 @@ func (l *link) settle(err error) {
 	}
 }
 
-func (l *link) attach(q *qp) { l.qp, q.link = q, l }
+func (l *link) attach(q *qp) {
+	l.qp, q.link = q, l
+	q.inner.OnMove = func(local netip.Addr, peer netip.AddrPort) { l.conn.Path = cm.Path{Local: local, Remote: peer} }
+}
 
 func (l *link) detach() {
 	if q := l.qp; q != nil {
-		l.qp, q.link, q.inner.OnFirstPacket = nil, nil, nil
+		l.qp, q.link, q.inner.OnFirstPacket, q.inner.OnMove = nil, nil, nil, nil
 	}
 }
 
 func (d *Device) openConnections() {
 	config := cm.Config{Seed: randomSeed(), GUID: rand.Uint64(), PathMTU: d.pathMTU}
 	if slot, shared := d.conn.Slot(); shared {
-		config.Slot, config.Forward = slot, d.forwardLocked
+		config.Slot = slot
+		if !d.keyed() {
+			config.Forward = d.forwardLocked
+		}
 	}
 	d.connections = connections{manager: cm.New(config), claims: map[wire.CMServiceID]*claim{}}
 }
@@ -109,11 +115,18 @@ func (d *Device) closeConnections() {
 }
 
 // failDialsLocked ends the dials and look-ups that still wait for peer.
-func (d *Device) failDialsLocked(peer netip.AddrPort, err error) { //nolint:unused // for keyed devices
-	d.abortLocked(err, func(c *cm.Conn) bool {
-		l, known := c.Owner.(*link)
-		return known && !l.isSettled && c.Listener == nil && c.Path.Remote == peer
-	})
+func (d *Device) failDialsLocked(peer netip.AddrPort, err error) {
+	d.abortLocked(err, func(c *cm.Conn) bool { return awaitsPeer(c, peer) })
+}
+
+// failDialLocked ends the one that has this communication ID.
+func (d *Device) failDialLocked(peer netip.AddrPort, id uint32, err error) {
+	d.abortLocked(err, func(c *cm.Conn) bool { return awaitsPeer(c, peer) && c.LocalID() == id })
+}
+
+func awaitsPeer(c *cm.Conn, peer netip.AddrPort) bool {
+	l, known := c.Owner.(*link)
+	return known && !l.isSettled && c.Listener == nil && c.Path.Remote == peer
 }
 
 func (d *Device) abortLocked(cause error, match func(*cm.Conn) bool) {

@@ -20,6 +20,7 @@ import (
 	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/memory"
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/secure"
 	"github.com/farwire/farwire/internal/transport"
 	"github.com/farwire/farwire/internal/udp"
 	"github.com/farwire/farwire/internal/wire"
@@ -27,12 +28,13 @@ import (
 
 // Device is an open RoCEv2 device.
 type Device struct {
-	conn    udp.Conn
-	mode    rdma.Mode
-	spin    time.Duration
-	log     *slog.Logger
-	onEvent func(rdma.Event)
-	epoch   time.Time
+	conn     udp.Conn
+	mode     rdma.Mode
+	spin     time.Duration
+	log      *slog.Logger
+	onEvent  func(rdma.Event)
+	epoch    time.Time
+	wildcard bool
 
 	mu         sync.Mutex
 	contenders atomic.Int32 // goroutines waiting for mu; pollers make way for them
@@ -44,6 +46,9 @@ type Device struct {
 	domains     memory.Domain
 	sender      sender
 	roles       roles
+	addresses   addressWatch
+	tunnel      *secure.Tunnel // nil without a key
+	sealed      []byte         // room for one of its datagrams
 }
 
 var errClosed = rdma.Errorf(rdma.ErrClosed, "the device is closed")
@@ -66,8 +71,13 @@ func Open(config device.Config) (device.Device, error) {
 	d.engine = transport.New(transport.Config{
 		Random: rand.NewChaCha8(randomSeed()), Mode: config.Mode, Congestion: options.congestion,
 		SourcePorts: conn.SourcePorts(), Buffer: d.buffer(), Slot: slot, HasSlot: shared,
-		OnEvent: d.handleEvent, OnManagement: d.handleManagement,
+		Key: options.key, Route: d.reroute, OnEvent: d.handleEvent, OnManagement: d.handleManagement,
 	})
+	d.wildcard = conn.LocalAddr().Addr().IsUnspecified()
+	if options.key != nil {
+		d.tunnel = secure.NewTunnel(options.key, cryptorand.Reader, slot)
+		d.sealed = make([]byte, wire.WriteOnlyImm.PacketLen(transport.Limits.MaxMTU)+secure.TunnelOverhead)
+	}
 	d.engine.Keys.Probe = probeMemory
 	d.openConnections()
 	d.startBackground()
@@ -143,6 +153,7 @@ func (d *Device) Counters() map[string]uint64 {
 	defer d.unlock()
 	counts := d.engine.Counters.ByName()
 	maps.Copy(counts, d.connectionCountersLocked())
+	d.addTunnelCountersLocked(counts)
 	if !d.closed {
 		counts["socket_overflows"] = d.conn.Drops()
 	}

@@ -11,9 +11,10 @@ import (
 	"strings"
 
 	"github.com/farwire/farwire/internal/cc"
-	"github.com/farwire/farwire/internal/cm"
 	"github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/keyfile"
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/secure"
 	"github.com/farwire/farwire/internal/transport"
 	"github.com/farwire/farwire/internal/udp"
 	"github.com/farwire/farwire/internal/wire"
@@ -23,6 +24,7 @@ import (
 type options struct {
 	socket     udp.Config
 	congestion cc.Algorithm
+	key        *secure.Key
 }
 
 const minBuffer, maxBuffer = 32 << 10, 1 << 29
@@ -74,9 +76,17 @@ func parseOptions(config device.Config) (options, error) {
 	if err != nil {
 		return options{}, err
 	}
-	o := options{socket: udp.Config{Addr: addr, Share: addr.Port() == wire.Port, Owner: cm.Steer}}
+	o := options{socket: udp.Config{Addr: addr, Share: addr.Port() == wire.Port, Owner: packetOwner}}
 	if config.Mode != rdma.ModeStandard {
 		o.socket.SourcePorts = transport.MaxPaths
+	}
+	if config.KeyFile != "" {
+		if config.Mode == rdma.ModeStandard {
+			return o, rdma.Errorf(rdma.ErrInvalid, "a key needs extended mode, as standard RoCE has no encryption; drop the key or the mode")
+		}
+		if o.key, err = keyfile.Read(config.KeyFile); err != nil {
+			return o, rdma.Errorf(rdma.ErrInvalid, "%w", err)
+		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(config.Options)) {
 		parse, value := optionParsers[name], config.Options.Get(name)

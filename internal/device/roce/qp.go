@@ -141,6 +141,6 @@ func (q *qp) Close() error {
 	defer q.device.sendAndUnlock()
 	q.sendLastAckLocked()
 	q.endConnectionLocked()
-	q.inner.Close()
+	q.inner.Close(q.device.now())
 	return nil
 }

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/secure"
 	"github.com/farwire/farwire/internal/transport"
 	"github.com/farwire/farwire/internal/udp"
 	"github.com/farwire/farwire/internal/wire"
@@ -39,6 +40,11 @@ func (d *Device) stepLocked() (now rdma.Time, moved int) {
 		}
 		d.engine.HandleTimeout(now)
 		d.connectionTimeoutLocked(now)
+		d.checkAddressesLocked(now)
+		if d.keyed() {
+			d.tunnel.HandleTimeout(now)
+			d.drainTunnelLocked()
+		}
 	}
 	if d.hasWorkLocked() {
 		if sent := d.transmitLocked(now); sent > 0 {
@@ -49,7 +55,11 @@ func (d *Device) stepLocked() (now rdma.Time, moved int) {
 }
 
 func (d *Device) deadlineLocked() rdma.Time {
-	return min(d.engine.NextDeadline(), d.connectionDeadlineLocked())
+	deadline := min(d.engine.NextDeadline(), d.connectionDeadlineLocked(), d.addressDeadlineLocked())
+	if d.keyed() {
+		return min(deadline, d.tunnel.NextDeadline())
+	}
+	return deadline
 }
 
 func (d *Device) hasWorkLocked() bool { return d.engine.HasWork() || d.sender.blocked() }
@@ -59,7 +69,11 @@ func (d *Device) receiveLocked() (now rdma.Time, bytes int) {
 	now = d.now()
 	for i := range datagrams {
 		g := &datagrams[i]
-		d.engine.HandlePackets(now, &transport.Meta{From: g.From, To: g.To, TOS: g.TOS}, g.Data, g.SegmentSize)
+		if d.keyed() || secure.IsTunnel(g.Data) {
+			d.handleGuardedLocked(now, g)
+		} else {
+			d.engine.HandlePackets(now, &transport.Meta{From: g.From, To: g.To, TOS: g.TOS}, g.Data, g.SegmentSize)
+		}
 		bytes += max(len(g.Data), 1)
 	}
 	return now, bytes
@@ -92,7 +106,9 @@ func (d *Device) transmitLocked(now rdma.Time) (bytes int) {
 			}
 		}
 		size := len(s.pending.Data)
-		if !d.sendLocked(&s.pending) {
+		if d.keyed() && s.pending.Standard {
+			d.tunnelLocked(now, &s.pending)
+		} else if !d.sendLocked(&s.pending) {
 			break
 		}
 		bytes += size
@@ -143,5 +159,5 @@ func (d *Device) sendFailedLocked(t *transport.Transmit, err error) {
 	if errors.Is(err, udp.ErrTooBig) {
 		err = rdma.Errorf(transport.ErrTooBig, "%w", err)
 	}
-	d.engine.SendFailed(t, err)
+	d.engine.SendFailed(d.now(), t, err)
 }

@@ -1,0 +1,204 @@
+package transport
+
+import (
+	"encoding/binary"
+	"slices"
+
+	"github.com/farwire/farwire/internal/memory"
+	"github.com/farwire/farwire/internal/queues"
+	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/wire"
+)
+
+// This file is extended mode's responder. A record's last byte counts as delivered
+// only once the request is done, because that is what completes it at the peer.
+
+type recordParser struct {
+	partial      [wire.MaxRecordLen]byte // a header that came in pieces
+	have         int
+	record       wire.Record
+	remaining    int // bytes of the record's data still to come
+	needsReceive bool
+}
+
+// response is the part [start, end) of the response stream. It is kept until
+// the peer has it, and read from memory again if it is lost.
+type response struct {
+	start, end uint64
+	source     memory.Buffer
+	isWord     bool
+	word       [8]byte
+}
+
+// executeRequests returns how many bytes it took, which is fewer than all if it
+// must wait for a receive or has refused a request.
+func (qp *QP) executeRequests(now rdma.Time, data []byte) (taken int) {
+	p := &qp.ext.parser
+	for taken < len(data) && qp.refusal == nil && !p.needsReceive {
+		var n int
+		var refused *refusal
+		if p.remaining == 0 {
+			n, refused = qp.takeHeader(now, data[taken:])
+		} else {
+			n = min(p.remaining, len(data)-taken)
+			if refused = qp.place(data[taken : taken+n]); refused == nil && n == p.remaining {
+				refused = qp.finishRecord(now)
+			}
+			p.remaining -= n
+		}
+		if refused != nil {
+			qp.refuse(refused)
+			break
+		}
+		taken += n
+	}
+	return taken
+}
+
+func (qp *QP) takeHeader(now rdma.Time, data []byte) (n int, refused *refusal) {
+	p := &qp.ext.parser
+	if p.have == 0 {
+		p.partial[0] = data[0]
+	}
+	size := wire.RecordLen(p.partial[0])
+	if size == 0 || qp.inbound.active {
+		return 0, invalidRequest("a record that starts with %#x", p.partial[0])
+	}
+	header := data
+	if n = size - p.have; p.have > 0 || len(data) < size {
+		if copied := copy(p.partial[p.have:size], data); copied < n {
+			p.have += copied
+			return copied, nil
+		}
+		header = p.partial[:]
+	}
+	p.record.Parse(header)
+	if needsReceive(p.record.Opcode.Traits()) && !qp.takeReceive() {
+		p.have = copy(p.partial[:], header[:size-1])
+		qp.stall()
+		return n - 1, nil
+	}
+	p.have = 0
+	return n, qp.beginRecord(now, &p.record)
+}
+
+func (qp *QP) beginRecord(now rdma.Time, r *wire.Record) *refusal {
+	switch traits := r.Opcode.Traits(); {
+	case uint64(r.Length) > min(Limits.MaxMessage, uint64(^uint(0)>>1)):
+		return invalidRequest("a message of %d bytes", r.Length)
+	case traits.Has(wire.Send):
+		qp.beginSend()
+	case traits.Has(wire.Write):
+		if refused := qp.beginWrite(r.RKey, r.Addr, r.Length); refused != nil {
+			return refused
+		}
+	default:
+		return qp.queueResponse(r)
+	}
+	if qp.ext.parser.remaining = int(r.Length); r.Length > 0 {
+		return nil
+	}
+	if refused := qp.place(nil); refused != nil {
+		return refused
+	}
+	return qp.finishRecord(now)
+}
+
+func (qp *QP) finishRecord(now rdma.Time) *refusal {
+	r := &qp.ext.parser.record
+	delivered, refused := qp.finish(completionFlags(r.Opcode.Traits()), r.Imm, r.Solicited)
+	if delivered != nil {
+		qp.deliveredAt = now
+	}
+	return refused
+}
+
+// maxResponses bounds the responses kept. A peer has at most MaxReads
+// outstanding, but its reports of finished ones may be lost or overtaken.
+const maxResponses = 4096
+
+func (qp *QP) queueResponse(r *wire.Record) (refused *refusal) {
+	x := qp.ext
+	if qp.attr.MaxPeerReads == 0 || x.responses.Len() >= maxResponses {
+		return invalidRequest("more Reads and atomics at once than MaxPeerReads, %d", qp.attr.MaxPeerReads)
+	}
+	res := response{start: x.responseEnd, end: x.responseEnd + uint64(r.Length)}
+	if r.Opcode == wire.ReadRequest {
+		res.source, refused = qp.open(rdma.OpRead, r.RKey, r.Addr, r.Length, rdma.RemoteRead)
+	} else {
+		var original uint64
+		original, refused = qp.runAtomic(atomicOp(r.Opcode), r.RKey, r.Addr, r.SwapAdd, r.Compare)
+		res.isWord, res.end = true, res.start+8
+		binary.BigEndian.PutUint64(res.word[:], original)
+	}
+	if refused == nil && res.end > res.start {
+		*x.responses.Push(), x.responseEnd = res, res.end
+		qp.makeReady()
+	}
+	return refused
+}
+
+// responseFrom returns the contiguous bytes of the response stream that start at
+// position, and where their response ends. The bytes are nil if their memory has gone.
+func (x *extended) responseFrom(position uint64) (data []byte, end uint64) {
+	low, high := x.responses.Head(), x.responses.Tail()-1
+	for low < high {
+		if middle := (low + high) / 2; x.responses.At(middle).end <= position {
+			low = middle + 1
+		} else {
+			high = middle
+		}
+	}
+	res := x.responses.At(low)
+	if res.isWord {
+		return res.word[position-res.start:], res.end
+	}
+	if data, ok := res.source.Bytes(); ok {
+		return data[position-res.start:], res.end
+	}
+	return nil, res.end
+}
+
+// stall holds the request stream until a receive is posted. The peer is told, so
+// that it stops sending and can count its RNR retries.
+func (qp *QP) stall() {
+	e := qp.engine
+	if e.stalled == nil {
+		e.stalled = map[*queues.RecvQueue][]*QP{}
+	}
+	e.Counters[RNRSent]++
+	e.stalled[qp.receives] = append(e.stalled[qp.receives], qp)
+	qp.ext.parser.needsReceive = true
+	qp.ackSoon()
+}
+
+func (qp *QP) unstall() {
+	e, p := qp.engine, &qp.ext.parser
+	if !p.needsReceive {
+		return
+	}
+	p.needsReceive = false
+	if waiting := slices.DeleteFunc(e.stalled[qp.receives], func(other *QP) bool { return other == qp }); len(waiting) > 0 {
+		e.stalled[qp.receives] = waiting
+	} else {
+		delete(e.stalled, qp.receives)
+	}
+}
+
+// Receives returns the queue that the QP takes its receives from.
+func (qp *QP) Receives() *queues.RecvQueue { return qp.receives }
+
+// AwaitsReceives reports whether a message is held for want of a receive in queue.
+func (e *Engine) AwaitsReceives(queue *queues.RecvQueue) bool {
+	return len(e.stalled) > 0 && len(e.stalled[queue]) > 0
+}
+
+// ResumeReceivers delivers what was held for want of a receive in queue.
+func (e *Engine) ResumeReceivers(now rdma.Time, queue *queues.RecvQueue) {
+	for queue.Len() > 0 && e.AwaitsReceives(queue) {
+		qp := e.stalled[queue][0]
+		qp.unstall()
+		qp.deliverHeld(now, requestStream)
+		qp.ackSoon()
+	}
+}
