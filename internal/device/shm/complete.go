@@ -12,6 +12,8 @@ import (
 
 const (
 	defaultTimeout = 500 * time.Millisecond
+	// A stalled QP is looked at this often before its time is up.
+	timeoutChecks = 8
 	// Waits between tries double up to maxBackOff.
 	firstBackOff = time.Millisecond
 	maxBackOff   = time.Second
@@ -167,7 +169,7 @@ func (qp *queuePair) checkTime(now rdma.Time) (rdma.Time, bool) {
 	}
 	patience := qp.patience()
 	if deadline := qp.stalledSince.Add(patience); now < deadline {
-		return min(deadline, now.Add(patience/8)), true
+		return min(deadline, now.Add(patience/timeoutChecks)), true
 	}
 	l.stalled = true
 	qp.giveUp(qp.unanswered("has not answered; its process may be stopped"))

@@ -165,6 +165,8 @@ func (l *link) listen() {
 
 func (l *link) handleMessage(m message, fd int) error {
 	switch m.kind {
+	case messageAlarm:
+		l.keepAlarm(fd)
 	case messageMap:
 		l.addMapping(m, fd)
 	case messageUnmap:

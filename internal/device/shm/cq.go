@@ -26,10 +26,14 @@ func (d *Device) NewCQ(entries int, owner any) (device.CQ, error) {
 }
 
 func (cq *completionQueue) wake() {
-	if cq.parked > 0 {
+	d := cq.device
+	if d.alarm.sentry == cq && d.alarm.asleep {
+		d.alarm.interrupt()
+		d.woke = true
+	} else if cq.parked > 0 {
 		select {
 		case cq.ready <- struct{}{}:
-			cq.device.woke = true
+			d.woke = true
 		default:
 		}
 	}
@@ -66,14 +70,17 @@ func (cq *completionQueue) Wait(ctx context.Context, out []rdma.Completion) (int
 		cq.spin(ctx)
 	}
 	for !cq.queue.Ready() {
-		if d.rest(); cq.queue.Ready() {
-			break
-		}
 		if err := ctx.Err(); err != nil {
+			if d.rest(); cq.queue.Ready() {
+				break
+			}
 			return 0, err
 		}
-		d.nudgeAll()
-		cq.park(ctx)
+		d.parked++
+		if d.alarm.sentry != nil || !d.standSentry(ctx, cq) {
+			cq.park(ctx)
+		}
+		d.parked--
 	}
 	n, err := cq.take(out)
 	if cq.queue.Ready() {
@@ -96,8 +103,11 @@ func (cq *completionQueue) spin(ctx context.Context) {
 }
 
 func (cq *completionQueue) park(ctx context.Context) {
+	if cq.device.rest(); cq.queue.Ready() {
+		return
+	}
+	cq.device.nudgeAll()
 	cq.parked++
-	cq.device.parked++
 	cq.device.unlock()
 	select {
 	case <-cq.ready:
@@ -105,7 +115,6 @@ func (cq *completionQueue) park(ctx context.Context) {
 	}
 	cq.device.lock()
 	cq.parked--
-	cq.device.parked--
 }
 
 func (cq *completionQueue) Arm(solicitedOnly bool, notify func()) error {

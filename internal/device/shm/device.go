@@ -56,6 +56,7 @@ type Device struct {
 
 	driver // holds the lock, which guards all that follows
 
+	alarm     alarm
 	closed    bool
 	random    *rand.Rand
 	keys      *memory.Table
@@ -100,6 +101,9 @@ func Open(config device.Config) (device.Device, error) {
 	}
 	if d.socket, d.port, err = claimPort(spaceDevice, 0); err != nil {
 		return nil, err
+	}
+	if err := d.openAlarm(); err != nil {
+		return nil, errors.Join(err, d.socket.Close())
 	}
 	d.life, d.end = context.WithCancel(context.Background())
 	d.startDriver()
@@ -192,8 +196,9 @@ func (d *Device) Close() error {
 	d.links = nil
 	d.timer.Stop()
 	d.end()
+	d.alarm.forget()
 	d.unlock()
-	err := d.socket.Close()
+	err := errors.Join(d.socket.Close(), d.alarm.file.Close())
 	d.workers.Wait()
 	return err
 }

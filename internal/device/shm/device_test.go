@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
+	"sync"
 	"testing"
 
 	"github.com/farwire/farwire/internal/testenv"
@@ -125,7 +126,7 @@ func TestIdleConnectionsAreCheap(t *testing.T) {
 	if each > 8<<10 {
 		t.Errorf("each end takes %d bytes", each)
 	}
-	if f, g, m := files()-filesBefore, runtime.NumGoroutine()-goroutinesBefore, sharedMappings()-mappingsBefore; max(f, g, m) > 8 {
+	if f, g, m := files()-filesBefore, runtime.NumGoroutine()-goroutinesBefore, sharedMappings()-mappingsBefore; max(f, g, m) > 10 {
 		t.Errorf("they take %d descriptors, %d goroutines and %d mappings", f, g, m)
 	}
 }
@@ -185,4 +186,31 @@ func BenchmarkOneThread(b *testing.B) {
 			}
 		})
 	}
+}
+
+// BenchmarkPingPong gives a round trip of 64 bytes between two goroutines that poll.
+func BenchmarkPingPong(b *testing.B) {
+	ping, pong := pair(open(b), open(b), verbs.QPConfig{})
+	play := func(e *end, serves bool) {
+		buffer := must(e.pd.Alloc(128, verbs.LocalWrite))
+		send, recv := verbs.SendWR{Local: buffer.Span(0, 64), Flags: verbs.Unsignaled}, verbs.RecvWR{Local: buffer.Span(64, 64)}
+		must(e.qp.PostRecv(recv))
+		var out [1]verbs.Completion
+		for range b.N {
+			if serves {
+				must(e.qp.PostSend(send))
+			}
+			must(e.qp.PostRecv(recv))
+			for must(e.recvs.Poll(out[:])) == 0 {
+			}
+			if !serves {
+				must(e.qp.PostSend(send))
+			}
+		}
+	}
+	var players sync.WaitGroup
+	players.Go(func() { play(pong, false) })
+	play(ping, true)
+	players.Wait()
+	b.ReportMetric(float64(ping.Counters()["doorbells"]), "doorbells")
 }

@@ -78,6 +78,12 @@ func (d *Device) progress(thorough bool) {
 	for _, l := range d.links {
 		l.visit(thorough)
 	}
+	if d.runnable.Len() > 0 {
+		d.runQPs()
+	}
+}
+
+func (d *Device) runQPs() {
 	for range d.runnable.Len() {
 		qp := *d.runnable.Front()
 		*d.runnable.Front() = nil
@@ -105,11 +111,22 @@ func (d *Device) poll() {
 	d.progress(false)
 }
 
+func (d *Device) doorbell() uint32 {
+	switch {
+	case d.polled:
+		return ringNever
+	case d.alarm.sentry != nil:
+		return ringAlarm
+	}
+	return ringSocket
+}
+
 func (d *Device) setPolled(polled bool) {
 	d.polled, d.pollsSeen = polled, d.polls
+	doorbell := d.doorbell()
 	for _, l := range d.links {
 		if l.err == nil {
-			l.setPolling(polled)
+			l.in.doorbell.Store(doorbell)
 		}
 	}
 	if polled {
@@ -165,11 +182,15 @@ func (d *Device) help(linger time.Duration) {
 	})
 }
 
-// serve answers a doorbell. While the peer keeps sending what completes nothing
-// here, such as Writes to registered memory, a goroutine polls in the program's place.
 func (d *Device) serve() {
 	d.lock()
 	defer d.unlock()
+	d.answerDoorbell()
+}
+
+// answerDoorbell has a goroutine poll in the program's place while the peer keeps
+// sending what completes nothing here, such as Writes to registered memory.
+func (d *Device) answerDoorbell() {
 	served := d.served
 	d.progress(true)
 	if d.served != served && d.spin > 0 && d.spinners == 0 {
@@ -268,13 +289,19 @@ func (d *Device) nudgeAll() {
 	}
 }
 
-// watch has ticks look at qp for as long as it waits. Posting reads no clock.
+// watch has ticks look at qp for as long as it waits. A polling program reads no clock.
 func (d *Device) watch(qp *queuePair) {
 	if !qp.watched {
 		qp.watched, qp.stalledSince = true, rdma.Never
 		d.watched = append(d.watched, qp)
 	}
-	d.keepTicking()
+	switch {
+	case d.ticking:
+	case qp.link.rung: // the peer needs no nudge, and a near timer makes sleeping dearer
+		d.tickBy(d.now().Add(qp.patience() / timeoutChecks))
+	default:
+		d.keepTicking()
+	}
 }
 
 func (d *Device) checkWatched() {

@@ -15,6 +15,7 @@ const (
 	frameUC
 	frameUD
 	frameResume // a receive was posted after verdictNoReceive
+	frameEcho   // does nothing, but its receipt wakes the sender
 	frameConnect
 	frameAccept
 	frameReject
@@ -28,6 +29,7 @@ const (
 	flagSolicited  = 1 << iota
 	flagWantPermit // the requester would like to map the region
 	flagPlaced     // the requester has copied the Write's data itself
+	flagQuiet      // success is not worth waking the requester for
 )
 
 // header describes a frame. It lies in shared memory, in the host's byte order.

@@ -12,7 +12,7 @@ import (
 
 const (
 	slotCount  = 512
-	inlineSize = 72
+	inlineSize = 68
 	dataSize   = 512 << 10
 	// maxPayload is small enough that both ends copy at once during a long message.
 	maxPayload = 32 << 10
@@ -22,11 +22,20 @@ const (
 // A slot holds one frame in two cache lines. The consumer polls the stamp itself,
 // so a short message costs no miss beyond its own lines.
 type slot struct {
-	stamp  uint32 // the frame's index plus one, once it is complete
-	ack    uint32 // how many frames of the opposite lane had been consumed
 	header header
+	ack    receipt // for the opposite lane
+	stamp  uint32  // the frame's index plus one, once it is complete
 	inline [inlineSize]byte
 }
+
+// receipt says how far a consumer has got: in its low half the number of frames
+// consumed, and in its high half that number when it last wrote an answer. The
+// latter spares the producer a cache miss on each slot that has none.
+type receipt uint64
+
+func (r receipt) consumed() uint32 { return uint32(r) }
+
+func (r receipt) mayHaveAnswered(index uint64) bool { return int32(uint32(r>>32)-uint32(index)) > 0 }
 
 // word is a value with a pair of cache lines to itself, as prefetchers fetch pairs.
 type word struct {
@@ -36,8 +45,9 @@ type word struct {
 
 // lane is one direction of a link, as it lies in shared memory.
 type lane struct {
-	consumed   word // frames that have been answered
-	polling    word // zero if the consumer's device wants its doorbell rung
+	receipt    atomic.Uint64
+	_          [2*cacheLine - 8]byte
+	doorbell   word // how the consumer's device wants to be woken
 	generation word // raised by the consumer to void every permit it has given
 	copying    word // the consumer's QPN through which the producer is copying, or zero
 	slots      [slotCount]slot
@@ -115,8 +125,12 @@ func (p *producer) hasRoom() bool {
 	return p.flights.Len() < slotCount && p.dataHead-p.dataTail <= dataSize-2*maxPayload
 }
 
+func (p *producer) nearlyEmpty() bool {
+	return p.flights.Len() < slotCount/4 && p.dataHead-p.dataTail < dataSize/4
+}
+
 // seal completes the frame just reserved.
-func (p *producer) seal(h *header, ack uint32) {
+func (p *producer) seal(h *header, ack receipt) {
 	index, f := p.flights.Tail()-1, p.flights.Back()
 	s := &p.slots[index%slotCount]
 	h.size, h.position = f.size, f.position
@@ -138,41 +152,49 @@ func (p *producer) publish() bool {
 	return true
 }
 
-// answered returns how many flights the consumer's count covers. Counts arrive by
+// answered returns how many flights a receipt covers. Receipts arrive by
 // two ways, so one may be out of date.
-func (p *producer) answered(count uint32) (int, error) {
-	n := int(int32(count - uint32(p.flights.Head())))
+func (p *producer) answered(ack receipt) (int, error) {
+	n := int(int32(ack.consumed() - uint32(p.flights.Head())))
 	if n > int(p.published-p.flights.Head()) {
 		return 0, errors.New("it acknowledged frames that were never sent")
 	}
 	return max(n, 0), nil
 }
 
-// retire removes the oldest flight. Its payload is valid until the next reserve.
-func (p *producer) retire() (flight, answer, []byte) {
-	f := p.flights.Front()
-	taken, s := *f, &p.slots[p.flights.Head()%slotCount]
-	f.qp, f.answered = nil, nil
+// retire removes the oldest flight. It and its payload are valid until the next reserve.
+func (p *producer) retire(ack receipt) (f *flight, a answer, payload []byte) {
+	f, s := p.flights.Front(), &p.slots[p.flights.Head()%slotCount]
+	if ack.mayHaveAnswered(p.flights.Head()) {
+		a = s.header.answer()
+	}
 	p.flights.Pop()
-	p.dataTail = taken.dataEnd
+	p.dataTail = f.dataEnd
 	if p.flights.Len() == 0 {
 		p.dataHead, p.dataTail = 0, 0 // light traffic then keeps to the same few pages
 	}
-	return taken, s.header.answer(), p.payload(s, taken.size, taken.position)
+	return f, a, p.payload(s, f.size, f.position)
 }
 
 // consumer is the receiving end of a lane.
 type consumer struct {
 	*lane
-	next uint32
+	next, answered uint32 // as in a receipt
 }
+
+func (c *consumer) progress() receipt { return receipt(c.next) | receipt(c.answered)<<32 }
 
 func (c *consumer) slot() *slot { return &c.slots[c.next%slotCount] }
 
-func (c *consumer) ready() bool { return atomic.LoadUint32(&c.slot().stamp) == c.next+1 }
+func (c *consumer) ready() bool {
+	s := c.slot()
+	// Touching the second line lets the two misses overlap.
+	atomic.LoadUint32((*uint32)(unsafe.Pointer(&s.inline[inlineSize-4])))
+	return atomic.LoadUint32(&s.stamp) == c.next+1
+}
 
 // read copies the header of the ready frame to h, and returns its payload.
-func (c *consumer) read(h *header) (payload []byte, ack uint32, err error) {
+func (c *consumer) read(h *header) (payload []byte, ack receipt, err error) {
 	raceSync()
 	s := c.slot()
 	*h, ack = s.header, s.ack
@@ -186,6 +208,7 @@ func (c *consumer) read(h *header) (payload []byte, ack uint32, err error) {
 func (c *consumer) reply(a answer) {
 	if a != (answer{}) {
 		c.slot().header.put(a)
+		c.answered = c.next + 1
 	}
 	c.next++
 	raceSync()

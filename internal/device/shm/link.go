@@ -25,12 +25,13 @@ const (
 
 // link joins this device to another.
 type link struct {
-	device *Device
-	socket *socket
-	port   uint16 // the peer's
-	memory []byte
-	in     consumer
-	out    producer
+	device    *Device
+	socket    *socket
+	port      uint16 // the peer's
+	peerAlarm int
+	memory    []byte
+	in        consumer
+	out       producer
 
 	err      error // why the link must end; its goroutine sees to that
 	released bool
@@ -39,11 +40,13 @@ type link struct {
 	blocked rdma.Queue[*queuePair]   // likewise, taking turns
 	lastQP  *queuePair
 
-	heard    bool // a frame has come since the last was published
-	patience int  // polls for which the peer's counter is left unread
-	silence  int  // polls since the peer last answered
-	rung     bool // the doorbell has rung since then
-	stalled  bool // a QP has timed out since then, so unreliable ones no longer wait for room
+	awaitedEnd uint64  // one more than the index of the latest frame without flagQuiet
+	deferred   receipt // for the next visit
+	heard      bool    // a frame has come since the last was published
+	patience   int     // polls for which the peer's counter is left unread
+	silence    int     // polls since the peer last answered
+	rung       bool    // the doorbell has rung since then
+	stalled    bool    // a QP has timed out since then, so unreliable ones no longer wait for room
 
 	grants      map[*region]struct{} // our regions that the peer has been sent
 	unmapsOwed  int
@@ -61,11 +64,12 @@ type controlFrame struct {
 func (d *Device) addLink(s *socket, port uint16, memory []byte, side int) *link {
 	lanes := lanesIn(memory)
 	l := &link{
-		device: d, socket: s, port: port, memory: memory,
+		device: d, socket: s, port: port, memory: memory, peerAlarm: noFile,
 		out: producer{lane: &lanes[side]}, in: consumer{lane: &lanes[1-side]},
 		grants: map[*region]struct{}{}, mappings: map[uint64]*mapping{},
 	}
-	l.setPolling(d.polled)
+	l.in.doorbell.Store(d.doorbell())
+	l.shareAlarm()
 	d.links = append(d.links, l)
 	if d.linksTo[port] == nil {
 		d.linksTo[port] = l
@@ -92,6 +96,7 @@ func (l *link) release() {
 	l.fail(errDeviceClosed)
 	l.released = true
 	l.socket.Close()
+	closeFile(l.peerAlarm)
 	unmap(l.memory)
 	for id := range l.mappings {
 		l.removeMapping(id)
@@ -103,28 +108,25 @@ func (l *link) release() {
 	l.control, l.blocked = rdma.Queue[controlFrame]{}, rdma.Queue[*queuePair]{}
 }
 
-func (l *link) setPolling(polling bool) {
-	if polling {
-		l.in.polling.Store(1)
-	} else {
-		l.in.polling.Store(0)
-	}
-}
-
 // visit does what the link has to do. Unless thorough, it may put off looking for answers.
 func (l *link) visit(thorough bool) {
 	if l.err == nil && l.in.ready() {
-		l.consume()
+		if l.consume(); l.deferred != 0 && !thorough {
+			return
+		}
 	}
 	if l.err != nil || l.out.flights.Len() == 0 {
 		return
+	}
+	if l.deferred != 0 {
+		l.collect(l.deferred)
 	}
 	if l.patience > 0 && !thorough {
 		l.patience--
 		return
 	}
 	l.silence++
-	l.collect(l.out.consumed.Load())
+	l.collect(receipt(l.out.receipt.Load()))
 	if l.silence == nudgePolls {
 		l.nudge()
 	}
@@ -142,33 +144,42 @@ func (l *link) drain() {
 func (l *link) consume() {
 	var h header
 	l.heard = true
+	awaited := false
 	for frames, bytes := 0, 0; frames < visitFrames && bytes < visitBytes; frames++ {
 		payload, ack, err := l.in.read(&h)
 		if err != nil {
 			l.violated(err)
 			return
 		}
-		if ack != uint32(l.out.flights.Head()) {
-			l.collect(ack)
+		if ack.consumed() != uint32(l.out.flights.Head()) {
+			// The program's reply can go before we tidy up after requests that it does not await.
+			if h.kind == frameRC && l.deferred == 0 && l.awaitedEnd <= l.out.flights.Head() {
+				l.deferred = ack
+			} else {
+				l.collect(ack)
+			}
 		}
 		if l.err != nil {
 			return
 		}
-		l.in.reply(l.dispatch(&h, payload))
+		a := l.dispatch(&h, payload)
+		l.in.reply(a)
+		awaited = awaited || h.flags&flagQuiet == 0 || a.verdict != verdictDone
 		l.device.counts.framesReceived++
 		if bytes += len(payload); len(payload) >= eagerSize {
-			l.acknowledge()
+			l.acknowledge(awaited)
 		}
 		if !l.in.ready() {
 			break
 		}
 	}
-	l.acknowledge()
+	l.acknowledge(awaited)
 }
 
-func (l *link) acknowledge() {
-	l.in.consumed.Store(l.in.next)
-	l.wake()
+func (l *link) acknowledge(awaited bool) {
+	if l.in.receipt.Store(uint64(l.in.progress())); awaited {
+		l.wake()
+	}
 }
 
 func (l *link) dispatch(h *header, payload []byte) answer {
@@ -179,6 +190,8 @@ func (l *link) dispatch(h *header, payload []byte) answer {
 			return qp.respond(l, h, payload)
 		}
 		d.counts.dropped++
+	case frameEcho:
+		return answer{}
 	case frameResume:
 		if qp := l.findQP(h.to); qp != nil && qp.isPeer(l, h.from) {
 			qp.invited()
@@ -205,9 +218,10 @@ func (l *link) findQP(number uint32) *queuePair {
 	return l.lastQP
 }
 
-// collect retires the flights that the peer's count covers, and reuses their room.
-func (l *link) collect(count uint32) {
-	n, err := l.out.answered(count)
+// collect retires the flights that a receipt covers, and reuses their room.
+func (l *link) collect(ack receipt) {
+	l.deferred = 0
+	n, err := l.out.answered(ack)
 	if err != nil {
 		l.violated(err)
 	}
@@ -217,12 +231,13 @@ func (l *link) collect(count uint32) {
 	raceSync()
 	l.silence, l.rung, l.stalled = 0, false, false
 	for range n {
-		f, a, payload := l.out.retire()
+		f, a, payload := l.out.retire(ack)
 		if f.qp != nil && f.qp.epoch == f.epoch {
-			f.qp.answered(&f, a, payload)
+			f.qp.answered(f, a, payload)
 		} else if f.answered != nil {
 			f.answered(a)
 		}
+		f.qp, f.answered = nil, nil
 	}
 	if l.control.Len() > 0 {
 		l.flushControl()
@@ -255,7 +270,7 @@ func (l *link) sendControl(h header, payload []byte, answered func(answer)) {
 	}
 	*l.control.Push() = controlFrame{h, payload, answered}
 	l.flushControl()
-	if h.kind != frameResume {
+	if h.kind >= frameConnect {
 		l.rung = false
 		l.nudge()
 	}
@@ -278,8 +293,11 @@ func (l *link) flushControl() {
 }
 
 func (l *link) seal(h *header) {
-	l.out.seal(h, l.in.next)
+	l.out.seal(h, l.in.progress())
 	l.device.counts.framesSent++
+	if h.flags&flagQuiet == 0 {
+		l.awaitedEnd = l.out.flights.Tail()
+	}
 }
 
 func (l *link) publish() {
@@ -290,26 +308,4 @@ func (l *link) publish() {
 		l.heard, l.patience = false, patientPolls
 	}
 	l.wake()
-}
-
-// wake rings the doorbell if the peer asks for that. The peer sets its word and
-// then looks at the lanes, and we do the reverse, so one of us sees the other.
-func (l *link) wake() {
-	if l.out.polling.Load() == 0 && l.out.polling.CompareAndSwap(0, 1) {
-		l.ring()
-	}
-}
-
-// nudge rings the doorbell of a peer that claims to poll, but owes answers.
-func (l *link) nudge() {
-	if l.err == nil && l.out.flights.Len() > 0 && !l.rung {
-		l.ring()
-	}
-}
-
-func (l *link) ring() {
-	l.rung = true
-	l.device.counts.doorbells++
-	// A full socket will wake its reader anyway, and a broken one wakes ours.
-	_ = l.socket.send(message{kind: messageDoorbell}, noFile)
 }

@@ -132,7 +132,7 @@ func (r *connectionRequest) Info() device.RequestInfo {
 	o, host := &r.offer, r.offer.host()
 	return device.RequestInfo{
 		Local: device.Addr{IP: host, Port: o.Port}, Remote: device.Addr{IP: host, Port: r.link.port},
-		Type: o.Service, Peer: o.endpoint(host, r.link), PrivateData: o.private,
+		Type: o.Service, Peer: o.endpoint(host, r.link), PeerReads: int(o.MaxReads), PrivateData: o.private,
 	}
 }
 

@@ -74,11 +74,11 @@ func (p *mockPeer) hello(t testing.TB) *mockPeer {
 	t.Cleanup(func() { unmap(memory) })
 	p.lanes = lanesIn(memory)
 	p.out.lane = &p.lanes[0]
-	p.lanes[1].polling.Store(1) // keeps doorbells off the socket
+	p.lanes[1].doorbell.Store(ringNever) // keeps doorbells off the socket
 	check(p.socket.send(message{kind: messageHello, port: p.port}, fd))
-	for p.device.Counters()["links_opened"] == 0 {
-		time.Sleep(50 * time.Microsecond)
-	}
+	_, alarm, err := p.socket.receive()
+	check(err)
+	closeFile(alarm)
 	return p
 }
 
@@ -112,7 +112,7 @@ func (p *mockPeer) askPermit(qp device.QP, key uint32) answer {
 	p.out.seal(&header{kind: frameRC, op: rdma.OpRead, flags: flagWantPermit, to: qp.Number(), from: mockQPN, length: 1, key: key}, 0)
 	p.out.publish()
 	p.drive()
-	_, a, _ := p.out.retire()
+	_, a, _ := p.out.retire(receipt(p.out.receipt.Load()))
 	return a
 }
 
@@ -256,10 +256,10 @@ func FuzzLanes(f *testing.F) {
 			h := header{kind: kind, op: op, size: 16, length: 8 << (op % 3), flags: uint8(op)}
 			var answers slot
 			answers.header.put(answer{verdict: verdict(op), rights: uint8(kind)})
-			f.Add(bytes.Repeat(slotBytes(&slot{header: h}), 2), slotBytes(&answers), uint32(op))
+			f.Add(bytes.Repeat(slotBytes(&slot{header: h}), 2), slotBytes(&answers), uint64(op%5)|1<<32)
 		}
 	}
-	f.Fuzz(func(t *testing.T, frames, answers []byte, consumed uint32) {
+	f.Fuzz(func(t *testing.T, frames, answers []byte, ack uint64) {
 		p := newMockPeer(t).hello(t)
 		guarded := bytes.Repeat([]byte{0xa5}, 3*guardSize)
 		key, _ := must(p.pd.Register(guarded[guardSize:2*guardSize], 0, allAccess)).Keys()
@@ -288,7 +288,7 @@ func FuzzLanes(f *testing.F) {
 		for i := 0; i*size < len(answers) && i < slotCount; i++ {
 			copy(slotBytes(&p.lanes[1].slots[i]), answers[i*size:])
 		}
-		p.lanes[1].consumed.Store(consumed)
+		p.lanes[1].receipt.Store(ack)
 		for range 8 {
 			p.device.progress(true)
 		}

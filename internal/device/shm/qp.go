@@ -146,6 +146,7 @@ func (qp *queuePair) startDraining() {
 	if qp.next < qp.requests.Tail() && (qp.offset > 0 || qp.requests.At(qp.next).copied > 0) {
 		qp.begun = max(qp.begun, qp.next+1)
 	}
+	qp.awaitAnswers()
 }
 
 // fail moves the QP to StateError, and reports that.

@@ -54,6 +54,9 @@ func mappableRights(access rdma.Access) rdma.Access {
 }
 
 func (pd *protectionDomain) Register(buf []byte, base uint64, access rdma.Access) (device.MR, error) {
+	if access&rdma.OnDemand != 0 {
+		return nil, rdma.Errorf(errors.ErrUnsupported, "the shm device has no OnDemand regions; register memory that is mapped")
+	}
 	return pd.add(&region{file: noFile}, buf, base, access), nil
 }
 

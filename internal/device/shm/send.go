@@ -66,9 +66,10 @@ type sender struct {
 
 	link      *link // for UD, that of the latest datagram
 	blockedOn *link
-	inFlight  int // frames
-	notices   int // of those, how many have flagPlaced
-	credits   int // receives that the peer is known to have for them
+	inFlight  int  // frames
+	notices   int  // of those, how many have flagPlaced
+	credits   int  // receives that the peer is known to have for them
+	quiet     bool // the latest has flagQuiet
 	permits   permits
 	// One more than the indexes of the latest request that awaits a response, and
 	// of the latest that takes a receive.
@@ -147,7 +148,11 @@ func (qp *queuePair) transmit(turn *link) {
 	if turn != nil && turn.blocked.Len() > 0 {
 		budget = contendedTurnBytes
 	}
-	for qp.spent = 0; qp.canTransmit() && qp.step(qp.requests.At(qp.next), turn) == stepMore; {
+	for qp.spent = 0; qp.canTransmit(); {
+		if qp.step(qp.requests.At(qp.next), turn) == stepWait {
+			qp.awaitAnswers()
+			break
+		}
 		if qp.completeSends(); qp.spent >= budget {
 			qp.schedule()
 			break
@@ -158,6 +163,14 @@ func (qp *queuePair) transmit(turn *link) {
 	}
 	if qp.inFlight > 0 || qp.blockedOn != nil {
 		qp.device.watch(qp)
+	}
+}
+
+// awaitAnswers makes sure that the answers to the QP's frames will wake this device.
+func (qp *queuePair) awaitAnswers() {
+	if qp.quiet && qp.inFlight > 0 {
+		qp.quiet = false
+		qp.link.sendControl(header{kind: frameEcho}, nil, nil)
 	}
 }
 
@@ -271,6 +284,11 @@ func (qp *queuePair) sendFrame(l *link, r *request) bool {
 		return false
 	}
 	h := qp.headerFor(r)
+	// The frames that fill a lane are never quiet, so whoever waits for room is woken.
+	qp.quiet = (r.flags&rdma.Unsignaled != 0 || qp.caps.Type != rdma.RC) && !r.op.AwaitsResponse() && l.out.nearlyEmpty()
+	if qp.quiet {
+		h.flags |= flagQuiet
+	}
 	if !r.fill(payload, qp.offset) {
 		r.err = errLocalRevoked
 		l.out.unreserve()

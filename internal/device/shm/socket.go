@@ -152,9 +152,11 @@ func closeFile(fd int) {
 	}
 }
 
+var longAgo = time.Unix(1, 0)
+
 // interrupt ends every receive, now and later.
 func (s *socket) interrupt() {
-	_ = s.SetReadDeadline(time.Unix(1, 0)) // fails only once the socket is closed
+	_ = s.SetReadDeadline(longAgo) // fails only once the socket is closed
 }
 
 func hasHungUp(err error) bool { return errors.Is(err, io.EOF) }
@@ -173,6 +175,7 @@ const (
 	messageRefuse                          // the sender does not admit this user
 	messageHere                            // a listener names its device's port
 	messageDoorbell                        // look at the lanes
+	messageAlarm                           // carries an eventfd that does the same, faster
 	messageMap                             // a region's number, size and file
 	messageUnmap                           // the region is closed
 )
