@@ -196,6 +196,17 @@ var windowCases = []windowCase{
 		w.useOtherQP()
 		w.refuses(remote)
 	}},
+	{"outlives_its_QP", verbs.MWType2, func(w *window) {
+		w.owner.do(verbs.SendWR{Op: verbs.OpLocalInvalidate, InvalidateKey: w.open().Key})
+		w.ok(w.owner.qp.Close())
+		w.useOtherQP()
+		remote := w.open()
+		w.ok(w.owner.qp.Close()) // this time while the window is bound
+		w.useOtherQP()
+		w.refuses(remote)
+		w.ok(w.mw.Close())
+		w.ok(w.owner.mr.Close())
+	}},
 	{"zero_based", verbs.MWType2, func(w *window) {
 		binding := w.binding(verbs.RemoteWrite)
 		binding.ZeroBased = true

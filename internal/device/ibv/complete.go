@@ -15,6 +15,7 @@ type posted struct {
 	id     uint64
 	op     rdma.Op
 	length uint32
+	key    uint32    // of a local invalidate
 	first  rdma.Span // of a receive: where a datagram's header lands
 }
 
@@ -33,17 +34,24 @@ func (d *nic) newGeneration() requestID { return requestID(d.generation.Add(1)) 
 
 func (id requestID) at(index uint64) uint64 { return uint64(id) | uint64(uint32(index)) }
 
-// takeThrough removes the request with this index, and the unsignalled ones before it.
-func takeThrough(queue *rdma.Queue[posted], index uint32) (request posted, ok bool) {
+// takeThroughLocked removes the request with this index, and the unsignalled ones before it.
+func (qp *queuePair) takeThroughLocked(queue *rdma.Queue[posted], index uint32) (request posted, ok bool) {
 	before := index - uint32(queue.Head())
 	if int(before) >= queue.Len() {
 		return request, false
 	}
-	for range before + 1 {
-		request = *queue.Front()
+	for range before {
+		qp.succeededLocked(queue.Front())
 		queue.Pop()
 	}
-	return request, true
+	defer queue.Pop()
+	return *queue.Front(), true
+}
+
+func (qp *queuePair) succeededLocked(request *posted) {
+	if request.op == rdma.OpLocalInvalidate {
+		qp.invalidatedLocked(request.key)
+	}
 }
 
 func (qp *queuePair) takeLocked(id requestID) (posted, bool) {
@@ -53,9 +61,9 @@ func (qp *queuePair) takeLocked(id requestID) (posted, bool) {
 	case id&generationMask != qp.generation:
 		return posted{}, false
 	case id&inRecvQueue != 0:
-		return takeThrough(&qp.recvs, uint32(id))
+		return qp.takeThroughLocked(&qp.recvs, uint32(id))
 	}
-	return takeThrough(&qp.sends, uint32(id))
+	return qp.takeThroughLocked(&qp.sends, uint32(id))
 }
 
 // complete converts a completion, unless its request has been forgotten.
@@ -74,14 +82,15 @@ func (qp *queuePair) complete(wc *cWC, out *rdma.Completion) bool {
 		out.Err = explain(out, wc.vendorErr, &qp.attr)
 		qp.requestFailedLocked(out.Err)
 	case request.op == rdma.OpRecv:
-		qp.describeArrival(wc, request.first, out)
+		qp.describeArrivalLocked(wc, request.first, out)
 	default:
 		out.Length = request.length
+		qp.succeededLocked(&request)
 	}
 	return true
 }
 
-func (qp *queuePair) describeArrival(wc *cWC, first rdma.Span, out *rdma.Completion) {
+func (qp *queuePair) describeArrivalLocked(wc *cWC, first rdma.Span, out *rdma.Completion) {
 	out.Length = wc.length
 	if wc.opcode == wcRecvWriteImm {
 		out.Op = rdma.OpRecvWriteImm
@@ -95,6 +104,7 @@ func (qp *queuePair) describeArrival(wc *cWC, first rdma.Span, out *rdma.Complet
 		out.Flags, out.Imm = rdma.HasImm, bits.ReverseBytes32(wc.imm)
 	case wc.flags&invalidated != 0:
 		out.Flags, out.Imm = rdma.HasInvalidated, wc.imm
+		qp.invalidatedLocked(wc.imm)
 	}
 	if qp.caps.Type != rdma.UD {
 		return

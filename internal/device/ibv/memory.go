@@ -6,7 +6,6 @@ import (
 	"errors"
 	"os"
 	"runtime"
-	"sync"
 	"sync/atomic"
 	"unsafe"
 
@@ -163,58 +162,6 @@ func (d *nic) readGRH(span rdma.Span, grh *[rdma.GRHSize]byte) []byte {
 		return nil
 	}
 	return grh[:copy(grh[:min(span.Length, len(grh))], r.buf[span.Addr-r.base:])]
-}
-
-type window struct {
-	nic      *nic
-	c        *cMWHead // guarded by nic.handles
-	type1    bool
-	firstKey uint32
-	binding  sync.Mutex // guards c.rkey
-	// nowhere stands in when the window is bound to no region, as some drivers
-	// look into the region, and their own fields after it, regardless.
-	nowhere struct {
-		cMR
-		_ [256]byte
-	}
-}
-
-func (pd *domain) NewMW(windowType int) (device.MW, error) {
-	c, err := pd.nic.ops.allocMW.create(pd.c, uintptr(windowType))
-	if err != nil {
-		return nil, failed(err, "creating a memory window of type %d", windowType)
-	}
-	w := &window{nic: pd.nic, c: pointer[cMWHead](c), type1: windowType == 1}
-	w.firstKey, w.nowhere.pd = w.c.rkey, pd.c
-	return w, nil
-}
-
-func (w *window) Key() uint32 { return w.firstKey }
-
-func (w *window) Close() error {
-	return failed(release(w.nic, &w.c, w.nic.ops.deallocMW), "closing a memory window")
-}
-
-// bindInfo converts a binding. The caller holds nic.handles.
-func bindInfo(b *rdma.Binding) (*window, cBindInfo, error) {
-	w := b.Window.(*window)
-	info := cBindInfo{mr: &w.nowhere.cMR, addr: b.Addr, length: b.Length, access: w.nic.grantable(b.Access)}
-	if b.Base != b.Addr {
-		info.access |= zeroBased
-	}
-	if r, ok := b.Region.(*region); ok && len(r.buf) > 0 {
-		r.everBound.Store(true)
-		info.mr = r.c
-	}
-	switch {
-	case w.c == nil || info.mr == nil:
-		return nil, info, errClosed("window or its region")
-	case w.c.pd != info.mr.pd:
-		return nil, info, rdma.Errorf(rdma.ErrInvalid, "the window and the region belong to different PDs")
-	case (b.Key^w.firstKey)>>8 != 0:
-		return nil, info, rdma.Errorf(rdma.ErrInvalid, "the binding's Key is %#x; allowed: %#x with any low 8 bits", b.Key, w.firstKey)
-	}
-	return w, info, nil
 }
 
 type addressHandle struct {

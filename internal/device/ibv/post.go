@@ -92,7 +92,7 @@ func (qp *queuePair) PostSend(wrs []rdma.SendWR) (int, error) {
 		n, err := qp.postSomeLocked(c, wrs[done:fit])
 		for i := range n {
 			wr := &wrs[done+i]
-			*qp.sends.Push() = posted{id: wr.ID, op: wr.Op, length: wr.Length}
+			*qp.sends.Push() = posted{id: wr.ID, op: wr.Op, length: wr.Length, key: wr.Imm}
 		}
 		if done += n; err != nil {
 			return done, refused(err, &wrs[min(done, fit-1)])
@@ -168,31 +168,6 @@ func (c *chain) convertSend(wr *rdma.SendWR, to *cSendWR, id uint64) error {
 		to.spans, to.count = c.addSpans(wr.Spans)
 	}
 	return nil
-}
-
-func (qp *queuePair) postBindLocked(c *chain, wr *rdma.SendWR) (int, error) {
-	w, info, err := bindInfo(wr.Bind)
-	if err != nil {
-		return 0, err
-	}
-	id, key := qp.generation.at(qp.sends.Tail()), wr.Bind.Key
-	w.binding.Lock()
-	defer w.binding.Unlock()
-	if !w.type1 {
-		c.sends[0] = cSendWR{id: id, opcode: wrBind, flags: sendFlags(wr.Flags), window: w.c, bindKey: key, bind: info}
-		n, err := post(c, qp.nic.ops.postSend, addressOf(qp.c), c.sends[:1])
-		if n == 1 {
-			w.c.rkey = key // the driver names the window by its present key
-		}
-		return n, err
-	}
-	if next := w.c.rkey&^0xff | (w.c.rkey+1)&0xff; key != next {
-		return 0, rdma.Errorf(rdma.ErrInvalid, "the binding's Key is %#x; allowed: %#x, as a real NIC gives a type 1 window its keys in order", key, next)
-	}
-	c.bind = cMWBind{id: id, flags: sendFlags(wr.Flags), info: info}
-	c.args = [3]uintptr{addressOf(qp.c), addressOf(w.c), addressOf(&c.bind)}
-	err = errnoOf(qp.nic.ops.bindMW.call(c.args[:]...))
-	return int(flag(err == nil)), err
 }
 
 // A recvQueue is a QP's own receive queue, or a shared one.

@@ -26,7 +26,8 @@ type queuePair struct {
 	attr         rdma.QPAttr
 	generation   requestID
 	sends, recvs rdma.Queue[posted]
-	conn         *connection // from Dial or Accept
+	ties         map[uint32]tie // by the top 24 bits of their keys
+	conn         *connection    // from Dial or Accept
 
 	cause       error // why it is in StateError
 	flushed     error // wraps cause
@@ -212,15 +213,18 @@ func (qp *queuePair) Close() error {
 	qp.renewLocked()
 	qp.attr, qp.cause = attr, cmp.Or(cause, errClosed("QP"))
 	qp.attr.State = rdma.StateError
-	if qp.srq != nil {
-		// A receive that it has begun to fill goes back to the program.
+	if qp.srq != nil || len(qp.ties) > 0 {
+		// This stops its binds, and hands back a shared receive that it had begun to fill.
 		qp.flushLocked()
 		qp.mu.Unlock()
 		qp.collect()
 		qp.mu.Lock()
 	}
 	c := addressOf(qp.c)
-	err := lib.destroyQP.do(c)
+	err := qp.freeWindowsLocked()
+	if err == nil {
+		err = lib.destroyQP.do(c)
+	}
 	if err == nil {
 		qp.c = nil
 	}
