@@ -1,0 +1,123 @@
+package nbd
+
+import (
+	"errors"
+	"time"
+
+	"github.com/farwire/farwire/internal/store/block"
+)
+
+// Complete implements block.Sink.
+func (s *session) Complete(finished []*block.Request) {
+	s.mu.Lock()
+	for _, r := range finished {
+		s.finished = append(s.finished, &s.slots[r.Tag])
+	}
+	s.mu.Unlock()
+	s.work.Signal()
+}
+
+func (s *session) finish(r *request) { s.Complete([]*block.Request{&r.Request}) }
+
+// writeReplies runs until reading has ended and every slot is free. After a
+// failure it only frees them.
+func (s *session) writeReplies() (err error) {
+	var ready []*request
+	for {
+		if ready = s.nextReplies(ready[:0]); len(ready) == 0 {
+			return err
+		}
+		if err == nil {
+			if err = s.write(ready); err != nil {
+				s.conn.Close()
+			}
+		}
+		s.release(ready)
+	}
+}
+
+// nextReplies waits for finished requests, and keeps spare for the next ones.
+func (s *session) nextReplies(spare []*request) []*request {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for len(s.finished) == 0 && (!s.ended || len(s.free) < windowRequests) {
+		s.work.Wait()
+	}
+	patience := stallTimeout
+	if s.stopping {
+		patience = shutdownGrace
+	}
+	_ = s.conn.SetWriteDeadline(time.Now().Add(patience)) // if it is closed, the write says so
+	ready := s.finished
+	s.finished = spare
+	return ready
+}
+
+func (s *session) write(ready []*request) error {
+	s.parts = s.parts[:0]
+	for _, r := range ready {
+		s.encode(r)
+		s.parts = append(s.parts, r.head)
+		if r.command == cmdRead && r.Err == nil && len(r.buffer) > 0 {
+			s.parts = append(s.parts, r.buffer)
+		}
+	}
+	s.unsent = s.parts
+	if s.buffered == nil {
+		_, err := s.unsent.WriteTo(s.conn)
+		return err
+	}
+	if _, err := s.unsent.WriteTo(s.buffered); err != nil {
+		return err
+	}
+	return s.buffered.Flush()
+}
+
+// encode sets r.head. Every structured reply is a single chunk.
+func (s *session) encode(r *request) {
+	switch {
+	case r.Err != nil && s.structured:
+		text := wireString(r.Err.Error())
+		r.head = be.AppendUint32(r.chunk(chunkError, 6+len(text)), errnoOf(r.Err))
+		r.head = append(be.AppendUint16(r.head, uint16(len(text))), text...)
+	case r.Err != nil:
+		r.head = r.simple(errnoOf(r.Err))
+	case r.command == cmdBlockStatus: // encoded already
+	case r.command != cmdRead || !s.structured:
+		r.head = r.simple(0)
+	case len(r.buffer) == 0:
+		r.head = r.chunk(chunkNone, 0)
+	default:
+		r.head = be.AppendUint64(r.chunk(chunkData, 8+len(r.buffer)), uint64(r.Offset))
+	}
+}
+
+func (r *request) simple(errno uint32) []byte {
+	return be.AppendUint64(be.AppendUint32(be.AppendUint32(r.head[:0], magicSimple), errno), r.cookie)
+}
+
+func (r *request) chunk(kind uint16, length int) []byte {
+	b := be.AppendUint16(be.AppendUint16(be.AppendUint32(r.head[:0], magicStructured), chunkDone), kind)
+	return be.AppendUint32(be.AppendUint64(b, r.cookie), uint32(length))
+}
+
+// blockStatus has a goroutine of its own, as the device may wait.
+func (s *session) blockStatus(r *request, length int64) {
+	defer s.finish(r)
+	limit := maxRuns
+	if r.flags&flagReqOne != 0 {
+		limit = 1
+	}
+	runs, err := s.dev.Runs(r.Offset, length, limit)
+	if r.Err = err; err == nil && len(runs) == 0 {
+		r.Err = errors.New("the device described nothing")
+	}
+	r.head = be.AppendUint32(r.chunk(chunkBlockStatus, 4+8*len(runs)), allocationID)
+	for _, run := range runs {
+		state := uint32(0)
+		if run.Hole {
+			state = stateHoleZero
+		}
+		r.head = be.AppendUint32(be.AppendUint32(r.head, uint32(run.Length)), state)
+	}
+}
