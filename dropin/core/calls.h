@@ -1,0 +1,95 @@
+/*
+ * The calls from the shim into the Go core.
+ *
+ * The shim allocates each libibverbs structure and fills in its public fields;
+ * the core knows an object by that address. No call waits for a peer or for an
+ * event, and each returns 0 or an errno unless its comment says otherwise.
+ */
+#ifndef FARWIRE_CALLS_H
+#define FARWIRE_CALLS_H
+
+#include <infiniband/verbs.h>
+#include <semaphore.h>
+
+#define FW_DEVICE_NAME "farwire0"
+#define FW_DEVICE_INDEX 0
+#define FW_PORT 1
+#define FW_COMP_VECTORS 16
+
+/* How many events of an object the program was given, and so must acknowledge. */
+struct fw_reported {
+	uint32_t completion, async;
+};
+
+struct fw_region {
+	struct ibv_pd *pd;
+	void *addr;
+	size_t length;
+	uint64_t iova;
+	unsigned int access;
+};
+
+/* The shim posts "begun" when the process exits, and the core then posts "done". */
+struct fw_exit {
+	sem_t begun, done;
+};
+
+#define FW_CALLS(X) \
+	X(init, (uint64_t guid, struct fw_exit *)) \
+	X(sysfs_root, (char *path, size_t size)) \
+	/* Sets *udp_port to the port that the device is bound to. */ \
+	X(open_device, (struct ibv_context *, int *udp_port)) \
+	X(close_device, (struct ibv_context *)) \
+	X(query_device, (struct ibv_device_attr_ex *)) \
+	X(query_port, (uint8_t port, struct ibv_port_attr *)) \
+	X(query_gid, (uint32_t port, uint32_t index, struct ibv_gid_entry *)) \
+	X(get_async_event, (struct ibv_context *, struct ibv_async_event *)) \
+	X(alloc_pd, (struct ibv_pd *)) \
+	X(alloc_parent_domain, (struct ibv_pd *, struct ibv_pd *protection)) \
+	X(dealloc_pd, (struct ibv_pd *)) \
+	X(reg_mr, (struct ibv_mr *, struct fw_region *)) \
+	X(rereg_mr, (struct ibv_mr *, int flags, struct fw_region *)) \
+	X(advise_mr, (struct ibv_pd *, int advice, uint32_t flags, struct ibv_sge *, uint32_t count)) \
+	X(dereg_mr, (struct ibv_mr *)) \
+	X(alloc_mw, (struct ibv_mw *)) \
+	X(dealloc_mw, (struct ibv_mw *)) \
+	X(create_ah, (struct ibv_ah *, struct ibv_ah_attr *)) \
+	X(init_ah_from_wc, (uint8_t port, struct ibv_wc *, struct ibv_grh *, struct ibv_ah_attr *)) \
+	X(destroy_ah, (struct ibv_ah *)) \
+	X(get_cq_event, (struct ibv_comp_channel *, struct ibv_cq **)) \
+	X(destroy_comp_channel, (struct ibv_comp_channel *)) \
+	X(create_cq, (struct ibv_cq *, int vector)) \
+	X(resize_cq, (struct ibv_cq *, int entries)) \
+	X(req_notify_cq, (struct ibv_cq *, int solicited_only)) \
+	/* Returns a count, or a negative errno. */ \
+	X(poll_cq, (struct ibv_cq *, int count, struct ibv_wc *)) \
+	X(destroy_cq, (struct ibv_cq *, struct fw_reported *)) \
+	X(create_srq, (struct ibv_srq *, struct ibv_srq_attr *)) \
+	X(modify_srq, (struct ibv_srq *, struct ibv_srq_attr *, int mask)) \
+	X(query_srq, (struct ibv_srq *, struct ibv_srq_attr *)) \
+	X(post_srq_recv, (struct ibv_srq *, struct ibv_recv_wr *, struct ibv_recv_wr **bad)) \
+	X(destroy_srq, (struct ibv_srq *, struct fw_reported *)) \
+	X(create_qp, (struct ibv_qp *, struct ibv_qp_init_attr_ex *)) \
+	X(modify_qp, (struct ibv_qp *, struct ibv_qp_attr *, int mask)) \
+	X(query_qp, (struct ibv_qp *, struct ibv_qp_attr *, int *sq_sig_all)) \
+	/* With a null "bad", the list is posted whole or not at all. */ \
+	X(post_send, (struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **bad)) \
+	X(post_recv, (struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **bad)) \
+	X(destroy_qp, (struct ibv_qp *, struct fw_reported *)) \
+	X(cm_command, (int fd, void *command, size_t size, int *udp_port)) \
+	X(cm_close, (int fd))
+
+struct fw_calls {
+#define X(name, parameters) int(*name) parameters;
+	FW_CALLS(X)
+#undef X
+};
+
+/* The core library's one export. It starts the Go runtime, and returns NULL or what went wrong. */
+typedef const char *fw_start_fn(struct fw_calls *);
+
+#define X(name, parameters) int fw_##name parameters;
+FW_CALLS(X)
+#undef X
+
+#endif

@@ -1,0 +1,138 @@
+//go:build dropin
+
+// Core is the Go half of the libibverbs replacement. The shim loads it on first
+// use, and calls the functions that calls.h lists. It needs cgo and the verbs
+// headers, so only the Makefile builds it, with the tag "dropin".
+//
+// One lock, mu, covers everything but posting and polling.
+package main
+
+// #include "calls.h"
+import "C"
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"net/url"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/farwire/farwire/verbs"
+)
+
+var (
+	mu      sync.Mutex
+	device  *verbs.Device // shared by every context, and open until the process exits
+	limits  verbs.Limits
+	udpPort uint16
+	guid    C.uint64_t
+	logger  = newLogger()
+
+	// Once exiting is set, threads that are still running see an idle device
+	// rather than a closed one, which they would report as a failure.
+	exiting atomic.Bool
+
+	// retryFloor is the least time for which a QP waits on a silent peer. Programs
+	// choose theirs for hardware, but this peer is a process that may lack a core.
+	retryFloor = 4 * time.Second
+)
+
+func main() {}
+
+func newLogger() *slog.Logger {
+	level := slog.LevelWarn
+	err := level.UnmarshalText([]byte(cmp.Or(os.Getenv("FARWIRE_LOG"), "warn")))
+	l := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})).With("farwire", os.Getpid())
+	if err != nil {
+		l.Warn("FARWIRE_LOG must be debug, info, warn or error")
+	}
+	return l
+}
+
+//export fw_init
+func fw_init(nodeGUID C.uint64_t, exit *C.struct_fw_exit) C.int {
+	guid = nodeGUID
+	go func() {
+		for C.sem_wait(&exit.begun) != 0 {
+		}
+		mu.Lock()
+		exiting.Store(true)
+		if device != nil {
+			report("exit", device.Close())
+		}
+		mu.Unlock()
+		C.sem_post(&exit.done)
+	}()
+	return 0
+}
+
+// control runs a call that needs the device, and returns its errno.
+func control(call string, do func() error) C.int {
+	mu.Lock()
+	defer mu.Unlock()
+	if err := openDevice(); err != nil {
+		return report(call, err)
+	}
+	return report(call, do())
+}
+
+var lastOpenFailure string
+
+func openDevice() error {
+	if device != nil {
+		return nil
+	}
+	opened, err := openConfigured()
+	if err != nil {
+		// A program prints only the errno, and the way out is in the words.
+		if err.Error() != lastOpenFailure {
+			fmt.Fprintln(os.Stderr, "farwire:", err)
+		}
+		lastOpenFailure = err.Error()
+		return err
+	}
+	device, limits = opened, opened.Limits()
+	info := device.Info()
+	udpPort = portOf(info.Name)
+	addGIDs(info.Addrs...)
+	go dispatchEvents()
+	return nil
+}
+
+func openConfigured() (*verbs.Device, error) {
+	name := os.Getenv("FARWIRE_DEVICE")
+	if strings.HasPrefix(name, "ibv") {
+		return nil, refuse(unix.ENODEV, "FARWIRE_DEVICE is %q; to use a real NIC, start the program without farwire run", name)
+	}
+	config := verbs.Config{KeyFile: os.Getenv("FARWIRE_KEY_FILE"), Logger: logger}
+	if err := config.Mode.UnmarshalText([]byte(cmp.Or(os.Getenv("FARWIRE_MODE"), "auto"))); err != nil {
+		return nil, fmt.Errorf("FARWIRE_MODE: %w", err)
+	}
+	if text := os.Getenv("FARWIRE_RETRY_FLOOR"); text != "" {
+		floor, err := time.ParseDuration(text)
+		if err != nil || floor < 0 {
+			return nil, invalid("FARWIRE_RETRY_FLOOR is %q; want a duration such as 10s, or 0", text)
+		}
+		retryFloor = floor
+	}
+	return config.Open(name)
+}
+
+// portOf returns the UDP port in a device's name. A GID has no room for a port,
+// so peers are taken to be on the same one.
+func portOf(name string) uint16 {
+	const roce = 4791
+	if u, err := url.Parse(name); err == nil {
+		if port, err := strconv.ParseUint(u.Port(), 10, 16); err == nil {
+			return uint16(port)
+		}
+	}
+	return roce
+}
