@@ -1,0 +1,136 @@
+//go:build linux
+
+// Package dropin tests "farwire run" with real programs. Each runs as the user
+// nobody, in a network namespace that its test has made.
+package dropin
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/lab"
+)
+
+// tree holds bin/farwire and lib/farwire, where every user can read them.
+var tree string
+
+func TestMain(m *testing.M) {
+	var err error
+	if tree, err = os.MkdirTemp("", "farwire-dropin"); err == nil {
+		err = os.Chmod(tree, 0o755)
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
+	}
+	defer os.RemoveAll(tree)
+	m.Run()
+}
+
+var builds sync.Map // by command line, a func() error
+
+// build runs a command in the module's folder, once for all tests.
+func build(t *testing.T, args ...string) {
+	t.Helper()
+	dir := testenv.ModuleDir(t)
+	once, _ := builds.LoadOrStore(strings.Join(args, " "), sync.OnceValue(func() error {
+		cmd := exec.Command(args[0], args[1:]...)
+		cmd.Dir = dir
+		if output, err := cmd.CombinedOutput(); err != nil {
+			return fmt.Errorf("%v: %w\n%s", args, err, output)
+		}
+		return nil
+	}))
+	if err := once.(func() error)(); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func needCompiler(t *testing.T) {
+	t.Helper()
+	testenv.Tools(t, "make", "cc", "objcopy")
+	if _, err := os.Stat("/usr/include/rdma/rdma_cma.h"); err != nil {
+		testenv.Missing(t, "needs libibverbs-dev and librdmacm-dev")
+	}
+}
+
+// farwire builds the command and its libraries, and returns its path.
+func farwire(t *testing.T) string {
+	t.Helper()
+	needCompiler(t)
+	build(t, "env", "GOFLAGS=-buildvcs=false", "make", "OUT="+tree, "COMMANDS=./cmd/farwire", "build")
+	return filepath.Join(tree, "bin", "farwire")
+}
+
+// compile builds a program in testdata.
+func compile(t *testing.T, name string, flags ...string) string {
+	t.Helper()
+	needCompiler(t)
+	program := filepath.Join(tree, name)
+	build(t, append([]string{"cc", "-D_GNU_SOURCE", "-Wall", "-pthread", "-o", program, "test/dropin/testdata/" + name + ".c"}, flags...)...)
+	return program
+}
+
+// A sandbox runs programs on a lab's host, as an unprivileged user.
+type sandbox struct {
+	lab.Host
+	farwire, home string
+}
+
+func newSandbox(t *testing.T, tools ...string) sandbox {
+	t.Helper()
+	testenv.Tools(t, tools...)
+	return sandboxOn(t, lab.NewLink(t, 4200).A)
+}
+
+func sandboxOn(t *testing.T, host lab.Host) sandbox {
+	t.Helper()
+	testenv.Tools(t, "setpriv")
+	s := sandbox{Host: host, farwire: farwire(t)}
+	var err error
+	if s.home, err = os.MkdirTemp(tree, "home"); err == nil {
+		err = os.Chmod(s.home, 0o777)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	return s
+}
+
+// user starts a command without the drop-in.
+func (s sandbox) user(t *testing.T, args ...string) *lab.Process {
+	t.Helper()
+	return s.Start(t, slices.Concat([]string{
+		"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "env", "-C", s.home, "HOME=" + s.home, "TMPDIR=" + s.home,
+		// A loaded machine may starve a peer for longer than the default allows.
+		"FARWIRE_LOG=debug", "FARWIRE_RETRY_FLOOR=60s",
+	}, args)...)
+}
+
+// run starts a command line under "farwire run". It is split at spaces.
+func (s sandbox) run(t *testing.T, format string, args ...any) *lab.Process {
+	t.Helper()
+	return s.user(t, append([]string{s.farwire, "run", "--"}, strings.Fields(fmt.Sprintf(format, args...))...)...)
+}
+
+// awaitCM waits until a program under the drop-in listens on a CM port.
+func awaitCM(t *testing.T, server *lab.Process) {
+	t.Helper()
+	server.AwaitOutput(t, "msg=listening")
+}
+
+func mustContain(t *testing.T, output string, wanted ...string) {
+	t.Helper()
+	for _, text := range wanted {
+		if !strings.Contains(output, text) {
+			t.Errorf("the output lacks %q:\n%s", text, output)
+		}
+	}
+}
