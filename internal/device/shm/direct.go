@@ -69,8 +69,8 @@ type permits struct {
 }
 
 func (p *permits) add(key uint32, a answer) {
-	if p.byKey == nil || p.generation != a.generation || len(p.byKey) >= maxSharedRegions {
-		*p = permits{generation: a.generation, byKey: map[uint32]*permit{}}
+	if p.byKey == nil || p.generation != a.value || len(p.byKey) >= maxSharedRegions {
+		*p = permits{generation: a.value, byKey: map[uint32]*permit{}}
 	}
 	if old := p.byKey[key]; old == nil || old.region != a.region {
 		p.last = &permit{key: key, rights: rdma.Access(a.rights), region: a.region}

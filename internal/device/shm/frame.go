@@ -67,19 +67,16 @@ const (
 // commonest, is not written, so that the slot's cache line need not move.
 type answer struct {
 	verdict verdict
-	// value is the RNR delay in microseconds with verdictNoReceive, and the
-	// number of receives left after a frame with flagPlaced.
-	value uint32
-
-	// A permit, if rights is not zero.
-	rights     uint8
-	generation uint32
-	region     uint64
+	rights  uint8 // of a permit for region, unless zero
+	// value is the generation of a permit, the RNR delay in microseconds with
+	// verdictNoReceive, or the number of receives left after a frame with flagPlaced.
+	value  uint32
+	region uint64
 }
 
 // put writes a over fields of the header that have served their purpose.
 func (h *header) put(a answer) {
-	h.verdict, h.imm, h.flags, h.key, h.addr = a.verdict, a.value, a.rights, a.generation, a.region
+	h.verdict, h.imm, h.flags, h.addr = a.verdict, a.value, a.rights, a.region
 	h.kind = 0
 }
 
@@ -87,5 +84,5 @@ func (h *header) answer() answer {
 	if h.kind != 0 {
 		return answer{}
 	}
-	return answer{verdict: h.verdict, value: h.imm, rights: h.flags, generation: h.key, region: h.addr}
+	return answer{verdict: h.verdict, value: h.imm, rights: h.flags, region: h.addr}
 }

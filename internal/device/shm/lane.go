@@ -129,27 +129,25 @@ func (p *producer) nearlyEmpty() bool {
 	return p.flights.Len() < slotCount/4 && p.dataHead-p.dataTail < dataSize/4
 }
 
-// seal completes the frame just reserved.
-func (p *producer) seal(h *header, ack receipt) {
+// seal completes the frame just reserved, but for the header that it returns,
+// which the caller fills before it publishes.
+func (p *producer) seal(ack receipt) *header {
 	index, f := p.flights.Tail()-1, p.flights.Back()
 	s := &p.slots[index%slotCount]
-	h.size, h.position = f.size, f.position
-	s.header, s.ack = *h, ack
+	s.header = header{}
+	s.header.size, s.header.position, s.ack = f.size, f.position, ack
 	// The consumer cannot pass the first unpublished frame, so the others need no barrier.
 	if index != p.published {
 		s.stamp = uint32(index + 1)
 	}
+	return &s.header
 }
 
-// publish shows the sealed frames to the consumer, and reports whether there were any.
-func (p *producer) publish() bool {
-	if p.published == p.flights.Tail() {
-		return false
-	}
+// publish shows the sealed frames to the consumer. There is at least one.
+func (p *producer) publish() {
 	raceSync()
 	atomic.StoreUint32(&p.slots[p.published%slotCount].stamp, uint32(p.published+1))
 	p.published = p.flights.Tail()
-	return true
 }
 
 // answered returns how many flights a receipt covers. Receipts arrive by

@@ -162,7 +162,10 @@ func (l *link) consume() {
 		if l.err != nil {
 			return
 		}
-		a := l.dispatch(&h, payload)
+		var a answer
+		if qp := l.lastQP; qp == nil || !qp.takeWholeSend(l, &h, payload) {
+			a = l.dispatch(&h, payload)
+		}
 		l.in.reply(a)
 		awaited = awaited || h.flags&flagQuiet == 0 || a.verdict != verdictDone
 		l.device.counts.framesReceived++
@@ -285,25 +288,24 @@ func (l *link) flushControl() {
 		}
 		f.answered = c.answered
 		copy(payload, c.payload)
-		l.seal(&c.header)
+		c.header.size, c.header.position = f.size, f.position
+		*l.out.seal(l.in.progress()) = c.header
+		l.awaitedEnd = l.out.flights.Tail()
 		*c = controlFrame{}
 		l.control.Pop()
 	}
 	l.publish()
 }
 
-func (l *link) seal(h *header) {
-	l.out.seal(h, l.in.progress())
-	l.device.counts.framesSent++
-	if h.flags&flagQuiet == 0 {
-		l.awaitedEnd = l.out.flights.Tail()
+func (l *link) publish() {
+	if l.out.published != l.out.flights.Tail() && l.err == nil {
+		l.announce()
 	}
 }
 
-func (l *link) publish() {
-	if l.err != nil || !l.out.publish() {
-		return
-	}
+func (l *link) announce() {
+	l.device.counts.framesSent += l.out.flights.Tail() - l.out.published
+	l.out.publish()
 	if l.heard {
 		l.heard, l.patience = false, patientPolls
 	}

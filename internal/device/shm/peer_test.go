@@ -109,7 +109,7 @@ func (p *mockPeer) drive() {
 // askPermit reads a byte, and returns the answer.
 func (p *mockPeer) askPermit(qp device.QP, key uint32) answer {
 	p.out.reserve(1)
-	p.out.seal(&header{kind: frameRC, op: rdma.OpRead, flags: flagWantPermit, to: qp.Number(), from: mockQPN, length: 1, key: key}, 0)
+	*p.out.seal(0) = header{kind: frameRC, op: rdma.OpRead, flags: flagWantPermit, size: 1, to: qp.Number(), from: mockQPN, length: 1, key: key}
 	p.out.publish()
 	p.drive()
 	_, a, _ := p.out.retire(receipt(p.out.receipt.Load()))

@@ -143,7 +143,7 @@ func (qp *queuePair) permit(l *link, entry *memory.Region) answer {
 		return answer{}
 	}
 	qp.permitsOn = l
-	return answer{rights: uint8(r.rights & qp.attr.Access), generation: l.in.generation.Load(), region: r.id}
+	return answer{rights: uint8(r.rights & qp.attr.Access), value: l.in.generation.Load(), region: r.id}
 }
 
 // grant sends the peer a region's file, once.

@@ -41,6 +41,19 @@ func (qp *queuePair) isPeer(l *link, qpn uint32) bool {
 	return qp.attr.PeerQPN == qpn && qp.attr.Path.Peer.Port() == l.port
 }
 
+// takeWholeSend is a short cut through respond for the commonest frame: an RC Send
+// in one piece, for the QP that had the last frame. It declines anything else.
+func (qp *queuePair) takeWholeSend(l *link, h *header, payload []byte) bool {
+	r := &qp.receive
+	if h.kind != frameRC || h.op > rdma.OpSendImm || h.size != h.length || h.offset|qp.received != 0 || h.psn != qp.recvPSN ||
+		h.to != qp.number || qp.caps.Type != rdma.RC || qp.attr.State != rdma.StateRTS || !qp.isPeer(l, h.from) ||
+		!qp.takeReceive() || r.Err != nil || len(payload) > r.Buffers.Len() || !r.Buffers.Write(payload, 0) {
+		return false
+	}
+	qp.recvPSN++
+	return qp.completeReceive(h) != nil // if not, the QP has failed, and respond says so
+}
+
 // respond carries out one frame of a request.
 func (qp *queuePair) respond(l *link, h *header, payload []byte) answer {
 	if !qp.receiving() || h.kind != requestKind(qp.caps.Type) || h.kind != frameUD && !qp.isPeer(l, h.from) {

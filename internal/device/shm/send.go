@@ -88,10 +88,11 @@ func (qp *queuePair) PostSend(wrs []rdma.SendWR) (int, error) {
 		}
 		return 0, rdma.CheckPost(qp.attr.State)
 	}
-	if qp.room() < len(wrs) {
+	n := len(wrs)
+	if qp.room() < n {
 		d.work()
+		n = min(n, qp.room())
 	}
-	n := min(len(wrs), qp.room())
 	for i := range n {
 		qp.enqueue(&wrs[i])
 	}
@@ -283,23 +284,23 @@ func (qp *queuePair) sendFrame(l *link, r *request) bool {
 	if f == nil {
 		return false
 	}
-	h := qp.headerFor(r)
-	// The frames that fill a lane are never quiet, so whoever waits for room is woken.
-	qp.quiet = (r.flags&rdma.Unsignaled != 0 || qp.caps.Type != rdma.RC) && !r.op.AwaitsResponse() && l.out.nearlyEmpty()
-	if qp.quiet {
-		h.flags |= flagQuiet
-	}
 	if !r.fill(payload, qp.offset) {
 		r.err = errLocalRevoked
 		l.out.unreserve()
 		return true
 	}
+	// The frames that fill a lane are never quiet, so whoever waits for room is woken.
+	qp.quiet = (r.flags&rdma.Unsignaled != 0 || qp.caps.Type != rdma.RC) && !r.op.AwaitsResponse() && l.out.nearlyEmpty()
+	qp.describe(r, l.out.seal(l.in.progress()))
+	if size >= eagerSize || qp.next+1 == qp.requests.Tail() {
+		l.publish()
+	}
+	if !qp.quiet {
+		l.awaitedEnd = l.out.flights.Tail()
+	}
 	if qp.caps.Type != rdma.UD {
 		f.qp, f.index, f.epoch, f.offset, f.key = qp, qp.next, qp.epoch, qp.offset, r.key
 		qp.inFlight++
-	}
-	if l.seal(&h); size >= eagerSize {
-		l.publish()
 	}
 	qp.spent += max(int(size), frameCost)
 	if r.psn, qp.offset = qp.sendPSN, qp.offset+size; r.placed || qp.offset >= r.length {
@@ -325,25 +326,27 @@ func (r *request) fill(payload []byte, offset uint32) bool {
 // ownQKey in a request stands for the Q_Key of the QP that sends it.
 const ownQKey = 1 << 31
 
-func (qp *queuePair) headerFor(r *request) header {
-	h := header{
-		kind: requestKind(qp.caps.Type), op: r.op, to: qp.attr.PeerQPN, from: qp.number, psn: qp.sendPSN,
-		length: r.length, offset: qp.offset, imm: r.imm, key: r.key, addr: r.addr,
-	}
+// describe fills in the header of the next frame of r.
+func (qp *queuePair) describe(r *request, h *header) {
+	to, key, flags := qp.attr.PeerQPN, r.key, uint8(0)
 	if qp.caps.Type == rdma.UD {
-		if h.to = r.destQPN; r.key&ownQKey != 0 {
-			h.key = qp.attr.QKey
+		if to = r.destQPN; key&ownQKey != 0 {
+			key = qp.attr.QKey
 		}
 	}
 	if r.flags&rdma.Solicited != 0 {
-		h.flags |= flagSolicited
+		flags |= flagSolicited
+	}
+	if qp.quiet {
+		flags |= flagQuiet
 	}
 	if r.placed {
-		h.flags |= flagPlaced
+		flags |= flagPlaced
 	} else if r.wantsPermit && qp.offset == 0 {
-		h.flags |= flagWantPermit
+		flags |= flagWantPermit
 	}
-	return h
+	h.kind, h.op, h.flags, h.to, h.from, h.psn = requestKind(qp.caps.Type), r.op, flags, to, qp.number, qp.sendPSN
+	h.length, h.offset, h.imm, h.key, h.addr = r.length, qp.offset, r.imm, key, r.addr
 }
 
 // sent follows the last frame of r.
