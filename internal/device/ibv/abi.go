@@ -53,9 +53,10 @@ const (
 	wrSendInvalidate  = 9 // IBV_WR_SEND_WITH_INV
 
 	sendFence     = 1 << 0 // IBV_SEND_FENCE
-	sendSignaled  = 1 << 1 // IBV_SEND_SIGNALED
 	sendSolicited = 1 << 2 // IBV_SEND_SOLICITED
 	sendInline    = 1 << 3 // IBV_SEND_INLINE
+	//nolint:misspell // the name in C
+	sendSignaled = 1 << 1 // IBV_SEND_SIGNALED
 
 	wcRecvWriteImm   = 129    // IBV_WC_RECV_RDMA_WITH_IMM
 	wcHasGRH         = 1 << 0 // IBV_WC_GRH
