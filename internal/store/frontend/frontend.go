@@ -1,0 +1,96 @@
+// Package frontend carries calls from compute hosts to storage nodes, in the
+// manner of Azure's sK-RDMA, with TCP to fall back on.
+//
+// For each call the client opens a key to its buffer and Sends the command. The
+// node Reads or Writes the buffer, and answers with a Send that revokes the
+// key. docs/store-frontend.md gives the formats.
+package frontend
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"net"
+	"sync"
+
+	"github.com/farwire/farwire/internal/paths"
+	"github.com/farwire/farwire/stream"
+	"github.com/farwire/farwire/verbs"
+)
+
+// Config holds the settings of one end. The zero value is ready to use.
+type Config struct {
+	// Transport is "rdma", the default, or "tcp".
+	Transport string
+	// Device is the only device to use, as [verbs.Config.Open] names it. Empty
+	// means the best that works.
+	Device string
+	Mode   verbs.Mode
+	// KeyFile has every path authenticated and encrypted.
+	KeyFile      string
+	TrafficClass uint8
+	Logger       *slog.Logger
+}
+
+// host is what the links of one Network or Server share.
+type host struct {
+	Config
+	arena
+	tcpOnly bool
+	// noWindows makes tests of a device that lacks memory windows.
+	noWindows bool
+
+	mu      sync.Mutex
+	devices map[string]*verbs.Device
+}
+
+func newHost(c Config) (*host, error) {
+	if c.Transport != "" && c.Transport != "rdma" && c.Transport != "tcp" {
+		return nil, fmt.Errorf("the transport is %q; allowed: rdma, tcp", c.Transport)
+	}
+	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
+	h := &host{Config: c, tcpOnly: c.Transport == "tcp" || c.Device == stream.TCP, devices: map[string]*verbs.Device{}}
+	named := h.keyedTCP()
+	if c.Device != "" && !h.tcpOnly {
+		named.Devices = []string{c.Device}
+	}
+	return h, named.Check()
+}
+
+// keyedTCP is for use with a key only: without one, a bare socket is faster.
+func (h *host) keyedTCP() stream.Config {
+	return stream.Config{Devices: []string{stream.TCP}, KeyFile: h.KeyFile, TrafficClass: h.TrafficClass, Logger: h.Logger}
+}
+
+func (h *host) mark(conn net.Conn) {
+	if tcp, ok := conn.(*net.TCPConn); ok {
+		if err := paths.Mark(tcp, h.TrafficClass); err != nil {
+			h.Logger.Warn("TCP keeps the default traffic class", "error", err)
+		}
+	}
+}
+
+// device opens the device that goes with conn, once.
+func (h *host) device(name string, conn net.Conn) (*verbs.Device, error) {
+	name = paths.Locate(name, paths.IP(conn.LocalAddr()))
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.devices[name] == nil {
+		// Links seal their own messages, since only roce: could take a key.
+		d, err := verbs.Config{Mode: h.Mode, Spin: spin}.Open(name)
+		if err != nil {
+			return nil, err
+		}
+		h.devices[name] = d
+	}
+	return h.devices[name], nil
+}
+
+// closeDevices follows the end of every link.
+func (h *host) closeDevices() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, d := range h.devices {
+		d.Close()
+	}
+}

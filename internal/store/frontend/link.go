@@ -1,0 +1,300 @@
+package frontend
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/farwire/farwire/internal/paths"
+	"github.com/farwire/farwire/internal/store/call"
+	"github.com/farwire/farwire/verbs"
+)
+
+var spin time.Duration = -1
+
+const (
+	// A request fails after eight of these without progress. Giving up too
+	// soon costs only a spell on TCP.
+	retryTimeout = 100 * time.Millisecond
+	maxSends     = 8 * call.Depth
+	// Completions that nobody waits for are asked for only this often.
+	signalEvery = call.Depth
+	unawaited   = call.Depth // as a request's ID; any other is the slot that waits
+)
+
+var errHungUp = errors.New("the peer ended the link")
+
+// slot is the place of one call on a link, at either end.
+type slot struct {
+	number   uint8
+	out, in  codec
+	arrived  chan verbs.Completion // the peer's message
+	finished chan struct{}         // the slot's awaited request
+	buffer   []byte                // for its own message
+}
+
+// link is a queue pair, and the TCP connection whose end ends it. It needs no
+// SRQ, and one span in a request. Having a PD to itself keeps its keys from
+// other peers.
+type link struct {
+	host    *host
+	name    string // of the device
+	control net.Conn
+	ctx     context.Context
+	fail    context.CancelCauseFunc
+	stopped chan struct{} // closed once the device touches no memory
+
+	pd       *verbs.PD
+	cq       *verbs.CQ
+	qp       *verbs.QP
+	messages *verbs.MR // a receive for each slot, then a buffer for each
+	slots    [call.Depth]slot
+
+	registering sync.Mutex
+	chunks      [maxChunks]*verbs.MR // of the host's arena
+	chunkAccess verbs.Access
+
+	posting    sync.Mutex
+	unsignaled int
+	drained    chan struct{} // the send queue has more room
+}
+
+// newLink makes the queues and posts the receives. Call free when it has
+// failed, or when run has returned and the slots are idle.
+func newLink(ctx context.Context, h *host, name string, control net.Conn) (l *link, err error) {
+	l = &link{
+		host: h, name: name, control: control, chunkAccess: verbs.LocalWrite,
+		stopped: make(chan struct{}), drained: make(chan struct{}, 1),
+	}
+	l.ctx, l.fail = context.WithCancelCause(ctx)
+	device, err := h.device(name, control)
+	if err != nil {
+		return l, err
+	}
+	if l.pd, err = device.NewPD(); err != nil {
+		return l, err
+	}
+	if l.cq, err = device.NewCQ(maxSends + call.Depth); err != nil {
+		return l, err
+	}
+	if l.qp, err = l.pd.NewQP(verbs.QPConfig{SendCQ: l.cq, RecvCQ: l.cq, MaxSends: maxSends, MaxRecvs: call.Depth}); err != nil {
+		return l, err
+	}
+	if l.messages, err = l.pd.Register(make([]byte, 2*call.Depth*maxMessage), verbs.LocalWrite); err != nil {
+		return l, err
+	}
+	for i := 0; i < call.Depth && err == nil; i++ {
+		l.slots[i] = slot{
+			number: uint8(i), arrived: make(chan verbs.Completion, 1), finished: make(chan struct{}, 1),
+			buffer: l.messages.Bytes()[(call.Depth+i)*maxMessage:][:maxMessage:maxMessage],
+		}
+		err = l.receive(uint64(i))
+	}
+	return l, err
+}
+
+// free goes children first, so nothing can be busy.
+func (l *link) free() {
+	l.fail(net.ErrClosed)
+	if l.qp != nil {
+		l.qp.Close()
+	}
+	if l.cq != nil {
+		l.cq.Close()
+	}
+	for _, mr := range append(l.chunks[:], l.messages) {
+		if mr != nil {
+			mr.Close()
+		}
+	}
+	if l.pd != nil {
+		l.pd.Close()
+	}
+}
+
+func (l *link) endpoint() ([]byte, error) {
+	ours, err := l.qp.Endpoint(paths.IP(l.control.RemoteAddr()))
+	if err != nil {
+		return nil, err
+	}
+	return ours.MarshalBinary()
+}
+
+const client, node = 0, 1
+
+func (l *link) connect(endpoint, secret []byte, side byte) (err error) {
+	for i := range l.slots {
+		s := &l.slots[i]
+		s.out = codec{secret: secret, label: [2]byte{s.number, side}}
+		s.in = codec{secret: secret, label: [2]byte{s.number, 1 - side}}
+	}
+	var peer verbs.Endpoint
+	if err := peer.UnmarshalBinary(endpoint); err != nil {
+		return err
+	}
+	if peer.Addr, err = paths.Vet(l.control, l.name, peer.Addr); err != nil {
+		return err
+	}
+	return l.qp.Connect(peer, &verbs.ConnConfig{Timeout: retryTimeout, TrafficClass: l.host.TrafficClass})
+}
+
+// run hands completions to their slots until the link fails.
+func (l *link) run() {
+	var watcher sync.WaitGroup
+	watcher.Go(func() {
+		_, _ = l.control.Read(make([]byte, 1)) // a peer says nothing more, so any outcome is the end
+		l.fail(errHungUp)
+	})
+	var done [call.Depth]verbs.Completion
+	for l.ctx.Err() == nil {
+		n, err := l.wait(done[:])
+		for i := 0; i < n && err == nil; i++ {
+			err = l.dispatch(&done[i])
+		}
+		if err != nil {
+			l.fail(err)
+		}
+	}
+	l.qp.Close()
+	close(l.stopped)
+	hangUp(l.control)
+	watcher.Wait()
+}
+
+func (l *link) wait(done []verbs.Completion) (int, error) { return l.cq.Wait(l.ctx, done) }
+
+func (l *link) dispatch(c *verbs.Completion) error {
+	switch {
+	case c.Err != nil:
+		return c.Err
+	case c.Op == verbs.OpRecvWriteImm:
+		return errMalformed
+	case c.Op != verbs.OpRecv:
+		if signal(l.drained); c.ID != unawaited {
+			signal(l.slots[c.ID].finished)
+		}
+		return nil
+	}
+	number, err := slotOf(l.received(c))
+	if err != nil {
+		return err
+	}
+	select {
+	case l.slots[number].arrived <- *c:
+		return nil
+	default:
+		return errors.New("the peer sent more than its credits allow")
+	}
+}
+
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+func (l *link) received(c *verbs.Completion) []byte {
+	return l.messages.Bytes()[c.ID*maxMessage:][:c.Length]
+}
+
+func (l *link) receive(id uint64) error {
+	_, err := l.qp.PostRecv(verbs.RecvWR{ID: id, Local: l.messages.Span(int(id)*maxMessage, maxMessage)})
+	return err
+}
+
+// send returns the request that sends m. The slot's buffer is free, since the
+// peer has answered its last message.
+func (l *link) send(s *slot, m *message) verbs.SendWR {
+	m.slot = s.number
+	length := len(s.out.encode(s.buffer, m))
+	return verbs.SendWR{Op: verbs.OpSend, Local: l.messages.Span((call.Depth+int(s.number))*maxMessage, length)}
+}
+
+// post queues requests whose completion does not matter.
+func (l *link) post(wrs ...verbs.SendWR) error { return l.postFor(unawaited, wrs) }
+
+// complete queues requests and waits for them.
+func (l *link) complete(s *slot, wrs ...verbs.SendWR) error {
+	if err := l.postFor(uint64(s.number), wrs); err != nil {
+		return err
+	}
+	select {
+	case <-s.finished:
+		return nil
+	case <-l.stopped:
+		return context.Cause(l.ctx)
+	}
+}
+
+func (l *link) postFor(id uint64, wrs []verbs.SendWR) error {
+	l.posting.Lock()
+	defer l.posting.Unlock()
+	for i := range wrs {
+		wrs[i].ID, wrs[i].Flags = id, verbs.Unsignaled
+	}
+	if l.unsignaled += len(wrs); id != unawaited || l.unsignaled >= signalEvery {
+		wrs[len(wrs)-1].Flags, l.unsignaled = 0, 0
+	}
+	for {
+		n, err := l.qp.PostSend(wrs...)
+		if wrs = wrs[n:]; !errors.Is(err, verbs.ErrQueueFull) {
+			return l.stopOn(err)
+		}
+		select {
+		case <-l.drained:
+		case <-l.stopped:
+			return context.Cause(l.ctx)
+		}
+	}
+}
+
+// stopOn ends the link if err is not nil, and then waits until the device has
+// let go of all memory. It returns the link's first failure.
+func (l *link) stopOn(err error) error {
+	if err == nil {
+		return nil
+	}
+	l.fail(err)
+	<-l.stopped
+	return context.Cause(l.ctx)
+}
+
+// region is registered memory.
+type region struct {
+	mr             *verbs.MR
+	offset, length int
+	own            bool // registered for this use alone
+}
+
+func (r region) span() verbs.Span { return r.mr.Span(r.offset, r.length) }
+
+func (r region) release() {
+	if r.own {
+		r.mr.Close()
+	}
+}
+
+// register finds b in the arena, or else registers it alone.
+func (l *link) register(b []byte) (r region, err error) {
+	chunk, offset := l.host.find(b)
+	if chunk < 0 {
+		return l.registerAlone(b, verbs.LocalWrite)
+	}
+	l.registering.Lock()
+	defer l.registering.Unlock()
+	if l.chunks[chunk] == nil {
+		if l.chunks[chunk], err = l.pd.Register(l.host.chunks[chunk], l.chunkAccess); err != nil {
+			return r, fmt.Errorf("registering buffers: %w", err)
+		}
+	}
+	return region{mr: l.chunks[chunk], offset: offset, length: len(b)}, nil
+}
+
+func (l *link) registerAlone(b []byte, access verbs.Access) (region, error) {
+	mr, err := l.pd.Register(b, access)
+	return region{mr: mr, length: len(b), own: err == nil}, err
+}
