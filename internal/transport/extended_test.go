@@ -1,0 +1,334 @@
+package transport
+
+import (
+	"bytes"
+	"errors"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/wire"
+)
+
+var extendedOnly = Config{Mode: rdma.ModeExtended}
+
+func plainAndEncrypted(t *testing.T, test func(t *testing.T, config Config)) {
+	t.Run("plain", func(t *testing.T) { test(t, extendedOnly) })
+	t.Run("encrypted", func(t *testing.T) { test(t, Config{Mode: rdma.ModeExtended, Key: testKey(1)}) })
+}
+
+func TestNegotiation(t *testing.T) {
+	for _, c := range []struct {
+		name    string
+		a, b    Config
+		mode    rdma.Mode
+		failure string
+	}{
+		{name: "both auto", mode: rdma.ModeExtended},
+		{name: "auto and extended", b: extendedOnly, mode: rdma.ModeExtended},
+		{name: "auto and standard", b: standard, mode: rdma.ModeStandard},
+		{name: "extended and standard", a: extendedOnly, b: standard, failure: "set to standard mode"},
+		{name: "wrong key", a: Config{Key: testKey(1)}, b: Config{Key: testKey(2)}, failure: "different key"},
+		{name: "peer has no key", a: Config{Key: testKey(1)}, failure: "has no key"},
+		{name: "peer needs a key", b: Config{Key: testKey(1)}, failure: "requires a key"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			n := newNetwork(t, 1)
+			a, b := n.addHost(c.a).newEnd(rdma.RC, 64), n.addHost(c.b).newEnd(rdma.RC, 64)
+			a.connectTo(b, nil)
+			b.connectTo(a, nil)
+			a.startWrite(b)
+			done := n.await(a.sends)
+			switch {
+			case n.now.Sub(0) > time.Millisecond:
+				t.Fatalf("took %v", n.now.Sub(0))
+			case c.failure != "":
+				wantFailure(t, done, rdma.StatusRetryExceeded, c.failure)
+				if bytes.Equal(a.mem, b.mem) || errors.Is(done.Err, rdma.ErrAuth) != strings.Contains(c.name, "key") {
+					t.Fatalf("the Write landed, or its error is of the wrong kind: %v", done.Err)
+				}
+			case done.Err != nil || a.Stats(n.now).Mode != c.mode || b.Stats(n.now).Mode != c.mode:
+				t.Fatalf("error %v, modes %v and %v", done.Err, a.Stats(n.now).Mode, b.Stats(n.now).Mode)
+			}
+		})
+	}
+}
+
+func TestPeerThatIgnoresHellos(t *testing.T) {
+	n := newNetwork(t, 1)
+	n.tap = func(p *packet) bool { return !wire.Opcode(p.data[0]).IsExtended() }
+	a, b := n.connect(Config{}, 100_000, nil)
+	a.writeAll(b)
+	if n.runFor(time.Minute); a.Stats(n.now).Mode != rdma.ModeStandard || a.host.NextDeadline() != rdma.Never {
+		t.Fatalf("mode %v, deadline %v", a.Stats(n.now).Mode, a.host.NextDeadline())
+	}
+}
+
+func TestSwitchInMidTransfer(t *testing.T) {
+	for seed := range uint64(20) {
+		n := newNetwork(t, seed)
+		n.delay, n.faults = time.Millisecond, faults{loss: 0.02, duplicate: 0.02, reorder: 0.02}
+		n.tap = func(p *packet) bool {
+			return n.now.Sub(0) > 20*time.Millisecond || !wire.Opcode(p.data[0]).IsExtended()
+		}
+		a, b := n.connect(Config{}, sharedArea, nil)
+		runFlows(t, n, newFlow(a, b, 200, 4096), newFlow(b, a, 200, 4096))
+		if a.requester.sent == 0 || a.ext == nil || a.ext.out[requestStream].delivered == 0 {
+			t.Fatalf("seed %d did not use both modes", seed)
+		}
+	}
+}
+
+func TestUnknownVersionFailsFast(t *testing.T) {
+	n := newNetwork(t, 1)
+	n.tap = func(p *packet) bool {
+		p.data[3] = 9
+		addresslessSeed.Seal(p.data, 0)
+		return true
+	}
+	a, b := n.connect(extendedOnly, 64, nil)
+	a.startWrite(b)
+	wantFailure(t, n.await(a.sends), rdma.StatusRetryExceeded, "version 9")
+}
+
+func TestQPConnectedToItself(t *testing.T) {
+	inEachMode(t, func(t *testing.T, config Config) {
+		n := newNetwork(t, 1)
+		a := n.addHost(config).newEnd(rdma.RC, 20_000)
+		a.connectTo(a, nil)
+		a.post(rdma.SendWR{Op: rdma.OpRead, Spans: a.span(0, 10_000), RKey: a.key, RAddr: 10_000})
+		if c := n.await(a.sends); c.Err != nil || !bytes.Equal(a.mem[:10_000], a.mem[10_000:]) {
+			t.Fatal(c.Err)
+		}
+	})
+}
+
+func TestOnlyWhatIsLostIsResent(t *testing.T) {
+	n := newNetwork(t, 1)
+	n.ipMTU = 1500
+	a, b := n.connect(extendedOnly, 16<<20, nil)
+	dropped := uint64(0)
+	n.tap = func(p *packet) bool {
+		p.at = p.at.Add(time.Duration(p.path) * 40 * time.Microsecond) // paths of different lengths
+		if len(p.data) > 500 && n.random.IntN(20) == 0 {
+			dropped++
+			return false
+		}
+		return true
+	}
+	a.writeAll(b)
+	if stats := a.Stats(n.now); stats.Retransmits > dropped+dropped/10 || stats.Paths != MaxPaths || stats.PacketSize != 1472 {
+		t.Fatalf("%d dropped; %+v; %v", dropped, stats, n.counters())
+	}
+}
+
+func TestBadPathsAreLeft(t *testing.T) {
+	for bad := range MaxPaths / 2 {
+		for _, slow := range []bool{false, true} {
+			n := newNetwork(t, uint64(bad))
+			onBad, total, broken := 0, 0, !slow && bad%2 == 0
+			n.tap = func(p *packet) bool {
+				if total++; !broken || p.path%4 != bad {
+					return true
+				}
+				onBad++
+				p.at = p.at.Add(20 * time.Millisecond)
+				return slow
+			}
+			a, b := n.connect(extendedOnly, 8<<20, nil)
+			a.writeAll(b)
+			broken = true
+			for range 3 {
+				a.writeAll(b)
+			}
+			onBad, total = 0, 0
+			if a.writeAll(b); onBad > total/20 {
+				t.Errorf("paths %d, slow %v: %d of %d packets still take them; %v", bad, slow, onBad, total, n.counters())
+			}
+		}
+	}
+}
+
+func TestPacketSizeFollowsThePath(t *testing.T) {
+	n := newNetwork(t, 1)
+	a, b := n.connect(extendedOnly, 8<<20, nil)
+	for _, mtu := range []int{9000, 1500, 1400} {
+		n.ipMTU = mtu // the route still says 9000
+		a.writeAll(b)
+		a.writeAll(b)
+		if size := a.Stats(n.now).PacketSize; size > mtu-28 || size <= mtu-28-2*sizePrecision {
+			t.Fatalf("packets of %d bytes on a path of %d; %v", size, mtu, n.counters())
+		}
+	}
+}
+
+func TestSmallRequestsShareADatagram(t *testing.T) {
+	n := newNetwork(t, 1)
+	a, b := n.connect(extendedOnly, 64, nil)
+	a.writeAll(b)
+	before := a.host.Counters[PacketsSent]
+	for range 12 {
+		a.post(rdma.SendWR{Op: rdma.OpWrite, Spans: a.span(0, 64), RKey: b.key})
+	}
+	if n.runUntil(func() bool { return a.sends.Len() == 12 }); a.host.Counters[PacketsSent]-before != 1 {
+		t.Fatalf("12 Writes took %d packets", a.host.Counters[PacketsSent]-before)
+	}
+}
+
+func TestLastByteLandsLast(t *testing.T) {
+	n := newNetwork(t, 1)
+	n.faults = faults{loss: 0.1, reorder: 0.5}
+	a, b := n.connect(extendedOnly, 300_000, nil)
+	for range 20 {
+		a.startWrite(b)
+		last := len(a.mem) - 1
+		a.mem[last] = b.mem[last] + 1
+		if n.runUntil(func() bool { return b.mem[last] == a.mem[last] }); !bytes.Equal(a.mem, b.mem) {
+			t.Fatal("the last byte came before the rest")
+		}
+		a.finishWrite(b)
+	}
+}
+
+func TestPausedPeer(t *testing.T) {
+	n := newNetwork(t, 1)
+	a, b := n.connect(Config{}, 4<<20, nil)
+	for _, paused := range []*host{b.host, a.host} {
+		a.startWrite(b)
+		n.runFor(60 * time.Microsecond)
+		paused.paused = true
+		n.runFor(12 * time.Second)
+		paused.resume()
+		a.finishWrite(b)
+	}
+}
+
+func TestEitherEndMoves(t *testing.T) {
+	plainAndEncrypted(t, func(t *testing.T, config Config) {
+		n := newNetwork(t, 1)
+		n.loss = 0.02
+		a, b := n.connect(config, 8<<20, nil)
+		for i, mover := range []*host{a.host, b.host, a.host} {
+			a.startWrite(b)
+			received := b.host.Counters[BytesReceived]
+			n.runUntil(func() bool { return b.host.Counters[BytesReceived] > received+1<<20 })
+			mover.addr = netip.AddrPortFrom(netip.AddrFrom4([4]byte{198, 51, 100, byte(i + 1)}), wire.Port)
+			mover.Reroute(n.now)
+			a.finishWrite(b)
+		}
+		if a.host.Counters[Migrations] != 1 || b.host.Counters[Migrations] != 2 {
+			t.Fatal(n.counters())
+		}
+	})
+}
+
+func TestBehindNAT(t *testing.T) {
+	plainAndEncrypted(t, func(t *testing.T, config Config) {
+		n := newNetwork(t, 1)
+		public, shift := netip.MustParseAddr("203.0.113.1"), uint16(10_000)
+		a, b := n.connect(config, 2<<20, nil)
+		n.tap = func(p *packet) bool {
+			if p.meta.From.Addr() == a.host.addr.Addr() {
+				p.meta.From = netip.AddrPortFrom(public, p.meta.From.Port()+shift)
+				return true
+			}
+			mapped := p.meta.To == netip.AddrPortFrom(public, wire.Port+shift) && p.path == 0
+			p.meta.To = a.host.addr
+			return mapped
+		}
+		for range 2 {
+			b.writeAll(a)
+			a.writeAll(b)
+			n.runFor(time.Second)
+			shift += 1000 // the NAT forgets its mappings
+		}
+	})
+}
+
+func TestNothingGoesToAnUnprovedAddress(t *testing.T) {
+	n := newNetwork(t, 1)
+	a, b := n.connect(extendedOnly, 1<<20, nil)
+	a.writeAll(b)
+	bystander, toBystander := netip.MustParseAddrPort("203.0.113.9:9"), 0
+	n.tap = func(p *packet) bool {
+		if p.meta.To == bystander {
+			toBystander = max(toBystander, len(p.data))
+		} else if p.meta.To == b.host.addr {
+			p.meta.From = bystander
+		}
+		return true
+	}
+	a.post(rdma.SendWR{Op: rdma.OpRead, Spans: a.span(0, 1<<20), RKey: b.key})
+	if c := n.await(a.sends); c.Err != nil || toBystander == 0 || toBystander > 32 {
+		t.Fatalf("error %v; the bystander got a packet of %d bytes", c.Err, toBystander)
+	}
+}
+
+func TestEncryptionHidesAndReplayChangesNothing(t *testing.T) {
+	n := newNetwork(t, 1)
+	var seen []packet
+	n.tap = func(p *packet) bool {
+		seen = append(seen, packet{meta: p.meta, data: slices.Clone(p.data)})
+		return true
+	}
+	a, b := n.connect(Config{Key: testKey(1)}, 100_000, nil)
+	a.writeAll(b)
+	secret := slices.Clone(a.mem[5000:5016])
+	n.tap = nil
+	a.writeAll(b)
+	for _, p := range seen {
+		if bytes.Contains(p.data, secret) {
+			t.Fatal("data crossed in the clear")
+		}
+		n.inject(&p)
+	}
+	if n.runFor(time.Second); !bytes.Equal(a.mem, b.mem) || b.host.Counters[Replayed] == 0 {
+		t.Fatal(n.counters())
+	}
+	a.writeAll(b)
+}
+
+func TestIncastTakesTurns(t *testing.T) {
+	const senders, buffer = 32, 425984
+	n := newNetwork(t, 1)
+	config := Config{Mode: rdma.ModeExtended, Buffer: buffer}
+	receiver := n.addHost(config)
+	// The receiver reads 2 GB/s, and its socket drops what does not fit.
+	var busyUntil rdma.Time
+	dropped := 0
+	n.tap = func(p *packet) bool {
+		if p.meta.To != receiver.addr {
+			return true
+		}
+		if 2*busyUntil.Sub(p.at) > buffer {
+			dropped++
+			return false
+		}
+		busyUntil = max(busyUntil, p.at) + rdma.Time(len(p.data)/2)
+		p.at = busyUntil
+		return true
+	}
+	var pairs [][2]*end
+	for range senders {
+		a, b := n.addHost(config).newEnd(rdma.RC, 4<<20), receiver.newEnd(rdma.RC, 4<<20)
+		a.connectTo(b, nil)
+		b.connectTo(a, nil)
+		a.startWrite(b)
+		pairs = append(pairs, [2]*end{a, b})
+	}
+	n.runUntil(func() bool { return receiver.Counters[BytesReceived] > senders*2<<20 })
+	for _, pair := range pairs {
+		if got := pair[1].ext.in[requestStream].delivered; got < 1<<20 || got > 3<<20 {
+			t.Errorf("a sender has delivered %d bytes where the mean is 2 MiB", got)
+		}
+	}
+	for _, pair := range pairs {
+		pair[0].finishWrite(pair[1])
+	}
+	if ideal := time.Duration(senders * 4 << 20 / 2); n.now.Sub(0) > ideal*5/4 || dropped > n.sent/20 {
+		t.Fatalf("took %v against %v, and dropped %d of %d", n.now.Sub(0), ideal, dropped, n.sent)
+	}
+}
