@@ -193,7 +193,7 @@ func (qp *QP) checkRequests(now rdma.Time) {
 	}
 	if r.acked < r.next && now >= r.resendAt {
 		qp.engine.Counters[Timeouts]++
-		r.backoff = min(r.backoff+1, maxBackoff)
+		r.backoff, r.mustAsk = min(r.backoff+1, maxBackoff), r.mustAsk || r.unrequested > 0
 		qp.goBack(now, true)
 	}
 	if r.acked < r.next {

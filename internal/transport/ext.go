@@ -94,9 +94,11 @@ func (qp *QP) establish(now rdma.Time, s session) {
 	x.move.behindNAT = qp.handshake.behindNAT
 	x.paths.current = qp.handshake.path
 	qp.route.from, qp.route.to = qp.handshake.from, qp.handshake.to
+	exchange := now.Sub(qp.handshake.sentAt)
 	qp.ext, qp.handshake = x, nil
 	x.recovery.window = initialGrant
 	qp.restartPath()
+	x.recovery.rtt.add(exchange) // enough to time the first probe; it may answer an earlier try
 	qp.heard(now)
 	qp.scheduleKeepalive(now)
 	if !qp.route.isLoopback() {

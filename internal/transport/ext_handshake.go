@@ -29,6 +29,7 @@ type handshake struct {
 	offered   session
 
 	holdUntil rdma.Time
+	sentAt    rdma.Time
 	resendAt  rdma.Time
 	tries     int
 	behindNAT bool
@@ -121,7 +122,7 @@ func (qp *QP) repeatHandshake(now rdma.Time) {
 		qp.sendHandshake(wire.ExtHello, h.hello, h.from, h.to, path, 0)
 	}
 	h.resendAt = now.Add(min(firstHelloGap<<min(h.tries, maxBackoff), longestHelloGap))
-	h.tries++
+	h.tries, h.sentAt = h.tries+1, now
 	qp.patience.tries++
 	qp.wakeAt(h.resendAt)
 }

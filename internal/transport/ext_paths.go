@@ -16,11 +16,14 @@ type path struct {
 	rtt, latest time.Duration
 	// A path carries bulk data only from when a ping has crossed it, until it
 	// goes silent or slow. It is then pinged again, less and less often.
-	retryAt  rdma.Time
-	usable   bool
-	slow     bool
-	strikes  uint8
-	failures uint8
+	retryAt   rdma.Time
+	changedAt rdma.Time // when it last became usable, or ceased to be
+	sampledAt rdma.Time // when the packet that gave latest was sent
+	slowSince rdma.Time // likewise the first of a run of slow samples; 0 if none
+	usable    bool
+	slow      bool
+	strikes   uint8
+	failures  uint8
 }
 
 type pathSet struct {
@@ -36,7 +39,9 @@ type pathSet struct {
 const (
 	maxStrikes = 3
 	// A path is slow if its round trip is twice the best one's and this much more.
-	slowMargin                   = 2 * time.Millisecond
+	slowMargin = 2 * time.Millisecond
+	// A path that has served this long is forgiven its earlier failures.
+	pathPardon                   = time.Second
 	minPathRetry, maxPathRetries = 10 * time.Millisecond, 9
 )
 
@@ -68,24 +73,37 @@ func (s *pathSet) noteAcked(now rdma.Time, number uint8, packet uint64, age time
 	if packet < p.ackedEnd {
 		return
 	}
-	p.ackedEnd, p.latest, p.strikes = packet+1, age, 0
+	p.ackedEnd, p.latest, p.strikes, p.sampledAt = packet+1, age, 0, now.Add(-age)
 	switch {
 	case !p.usable:
-		p.rtt, p.usable, p.slow = age, true, false
+		if p.sampledAt >= p.changedAt && !s.isSlow(p) {
+			p.rtt, p.usable, p.slow, p.slowSince, p.changedAt = age, true, false, 0, now
+		}
+		return
 	case prompt || age < p.rtt:
 		p.rtt += (age - p.rtt) / 4
 	default:
 		p.rtt += (age - p.rtt) / 32
 	}
-	if p.rtt > slowMargin && s.isSlow(p) {
-		p.retire(now, p.rtt)
+	switch {
+	case !s.isSlow(p):
+		p.slowSince = 0
+	case p.slowSince == 0:
+		p.slowSince = p.sampledAt
+	case p.sampledAt.Sub(p.slowSince) >= age: // a stall of either host delays only one flight
+		p.retire(now, age)
 		p.slow = true
 	}
 }
 
+// isSlow reports whether a packet sent after p's latest, by another path, has
+// beaten it by far.
 func (s *pathSet) isSlow(p *path) bool {
+	if p.latest <= slowMargin {
+		return false
+	}
 	for i := range s.all {
-		if other := &s.all[i]; other.usable && min(p.rtt, p.latest) > 2*max(other.rtt, other.latest)+slowMargin {
+		if other := &s.all[i]; other.usable && other.sampledAt > p.sampledAt && p.latest > 2*other.latest+slowMargin {
 			return true
 		}
 	}
@@ -93,6 +111,12 @@ func (s *pathSet) isSlow(p *path) bool {
 }
 
 func (p *path) retire(now rdma.Time, rtt time.Duration) {
+	if p.usable && now.Sub(p.changedAt) > pathPardon {
+		p.failures = 0
+	}
+	if p.usable {
+		p.changedAt = now
+	}
 	p.usable, p.retryAt = false, now.Add(max(4*rtt, minPathRetry)<<p.failures)
 	p.failures = min(p.failures+1, maxPathRetries)
 }

@@ -157,8 +157,9 @@ func TestPacketSizeFollowsThePath(t *testing.T) {
 	a, b := n.connect(extendedOnly, 8<<20, nil)
 	for _, mtu := range []int{9000, 1500, 1400} {
 		n.ipMTU = mtu // the route still says 9000
-		a.writeAll(b)
-		a.writeAll(b)
+		for range 4 {
+			a.writeAll(b)
+		}
 		if size := a.Stats(n.now).PacketSize; size > mtu-28 || size <= mtu-28-2*sizePrecision {
 			t.Fatalf("packets of %d bytes on a path of %d; %v", size, mtu, n.counters())
 		}
@@ -254,7 +255,7 @@ func TestNothingGoesToAnUnprovedAddress(t *testing.T) {
 	a.writeAll(b)
 	bystander, toBystander := netip.MustParseAddrPort("203.0.113.9:9"), 0
 	n.tap = func(p *packet) bool {
-		if p.meta.To == bystander {
+		if p.meta.To.Addr() == bystander.Addr() {
 			toBystander = max(toBystander, len(p.data))
 		} else if p.meta.To == b.host.addr {
 			p.meta.From = bystander
@@ -304,7 +305,7 @@ func TestIncastTakesTurns(t *testing.T) {
 			return true
 		}
 		if 2*busyUntil.Sub(p.at) > buffer {
-			dropped++
+			dropped += index(n.now.Sub(0) > 2*time.Millisecond) // the first flights come unasked
 			return false
 		}
 		busyUntil = max(busyUntil, p.at) + rdma.Time(len(p.data)/2)
@@ -328,7 +329,7 @@ func TestIncastTakesTurns(t *testing.T) {
 	for _, pair := range pairs {
 		pair[0].finishWrite(pair[1])
 	}
-	if ideal := time.Duration(senders * 4 << 20 / 2); n.now.Sub(0) > ideal*5/4 || dropped > n.sent/20 {
+	if ideal := time.Duration(senders * 4 << 20 / 2); n.now.Sub(0) > ideal*5/4 || dropped > n.sent/100 {
 		t.Fatalf("took %v against %v, and dropped %d of %d", n.now.Sub(0), ideal, dropped, n.sent)
 	}
 }

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"hash/crc32"
 	"net/netip"
 
 	"github.com/farwire/farwire/internal/rdma"
@@ -19,11 +20,15 @@ const (
 	maxTranslated = 4096
 )
 
+// repeatSlots is how many recent messages are told apart when they are repeated.
+const repeatSlots = 64
+
 // Flags in the DETH's reserved byte. They are set only where the peer must be
 // Farwire: when this device is not on port 4791, or extended mode is forced.
 const (
 	dethReplyToSource = 1 << iota // the source port is the device's, and not entropy
 	dethNoAddresses               // the checksum leaves out the addresses, which NAT may change
+	dethReplyToPSN                // the device's port is in the low bits of the PSN
 )
 
 var addresslessSeed = wire.ConnectionSeed(0)
@@ -33,6 +38,7 @@ type management struct {
 	queue      rdma.Queue[managementPacket]
 	psn        uint32
 	translated map[netip.AddrPort]struct{}
+	recent     [repeatSlots]struct{ sum, repeats uint32 }
 }
 
 type managementPacket struct {
@@ -69,15 +75,33 @@ func (e *Engine) SendManagement(from netip.Addr, to netip.AddrPort, trafficClass
 		Opcode: wire.UD | wire.SendOnly, PKey: wire.DefaultPKey, DestQP: managementQP, PSN: m.psn,
 		QKey: managementQKey, SrcQP: managementQP, DETHFlags: e.dethFlags(),
 	}
-	size := h.Opcode.PacketLen(madSize)
-	seed := wire.NewSeed(netip.AddrPortFrom(from, e.config.SourcePorts[0]), to, size)
+	size, path := h.Opcode.PacketLen(madSize), e.managementPath(mad)
+	seed := wire.NewSeed(netip.AddrPortFrom(from, e.config.SourcePorts[path]), to, size)
 	if _, translated := m.translated[to]; translated || e.config.Mode == rdma.ModeExtended {
 		h.DETHFlags, seed = dethReplyToSource|dethNoAddresses, addresslessSeed
 	}
-	t := Transmit{From: from, To: to, TOS: trafficClass &^ ecnMask, Standard: true}
+	if path != 0 && h.DETHFlags != 0 {
+		h.DETHFlags, h.PSN = h.DETHFlags&^dethReplyToSource|dethReplyToPSN, uint32(e.config.SourcePorts[0])
+	}
+	t := Transmit{From: from, To: to, SourcePort: path, TOS: trafficClass &^ ecnMask, Standard: true}
 	if pkt := e.queueManagement(t, size); pkt != nil {
 		seed.SealCopy(pkt, h.Put(pkt), mad[:madSize], 0)
 	}
+}
+
+// managementPath returns the source port for a message. One that keeps being
+// repeated tries others by turns, in case the network drops our own. Not the first
+// repeats, since behind NAT only our own port shows the peer where to answer.
+func (e *Engine) managementPath(mad []byte) int {
+	sum := crc32.ChecksumIEEE(mad)
+	recent := &e.management.recent[sum%repeatSlots]
+	if recent.repeats++; recent.sum != sum {
+		recent.sum, recent.repeats = sum, 0
+	}
+	if recent.repeats < 3 || recent.repeats%2 == 0 || e.config.Key != nil {
+		return 0
+	}
+	return int(recent.repeats/2) % len(e.config.SourcePorts)
 }
 
 func (e *Engine) dethFlags() uint8 {
@@ -89,8 +113,11 @@ func (e *Engine) dethFlags() uint8 {
 
 // replyAddr returns where the sender of a datagram receives.
 func replyAddr(m *Meta, h *wire.Header) netip.AddrPort {
-	if h.DETHFlags&dethReplyToSource != 0 {
+	switch {
+	case h.DETHFlags&dethReplyToSource != 0:
 		return m.From
+	case h.DETHFlags&dethReplyToPSN != 0:
+		return netip.AddrPortFrom(m.From.Addr(), uint16(h.PSN))
 	}
 	return netip.AddrPortFrom(m.From.Addr(), wire.Port)
 }

@@ -204,6 +204,7 @@ func (qp *QP) connect(attr *rdma.QPAttr, route Route) error {
 	}
 	qp.congestion = qp.engine.newController(cc.DCQCN, attr.MTU+headerAllowance, qp.peer.budget/2)
 	qp.responder.expected = attr.RecvPSN
+	qp.requester.mustAsk = qp.hint.Mode == rdma.ModeStandard && qp.hint.Buffer == 0
 	if qp.allowsExtended() {
 		qp.handshake = &handshake{from: route.from, to: route.to}
 	}
@@ -336,6 +337,7 @@ func (qp *QP) transmitAnswers(now rdma.Time, b *batch, window int) {
 func (qp *QP) handleTimeout(now rdma.Time) {
 	qp.makeReady()
 	if qp.caps.Type == rdma.RC && qp.attr.State != rdma.StateError {
+		qp.checkUnasked(now)
 		qp.checkRequests(now)
 	}
 	switch {

@@ -25,6 +25,7 @@ type requester struct {
 	backoff  uint8
 	wentBack bool // for the gap at acked; later signs of it are stale
 	limited  bool
+	mustAsk  bool
 	rnrUntil rdma.Time
 	rnrTries int
 	// largestAcked tells a path that drops only large packets from a dead one.
@@ -184,8 +185,12 @@ func (qp *QP) needsAck(b *batch, w *sendWQE, window int) bool {
 		return true
 	case r.next+1 < w.end:
 		return false
-	case w.flags&rdma.Unsignaled == 0 || r.cursor+1 == q.Tail() || qp.attr.State != rdma.StateRTS || qp.ext != nil:
+	case w.flags&rdma.Unsignaled == 0 || qp.attr.State != rdma.StateRTS || qp.ext != nil:
 		return true
+	case r.cursor+1 == q.Tail():
+		// Nobody waits for this one. While messages go to and fro, a later one can
+		// ask for both, unless the peer has shown that it never answers unasked.
+		return !qp.replies || r.mustAsk || r.next < r.sent
 	}
 	following := q.At(r.cursor + 1)
 	return following.op > rdma.OpWriteImm || following.flags&rdma.Fence != 0 || following.status != rdma.StatusSuccess

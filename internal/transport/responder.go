@@ -8,12 +8,13 @@ import (
 // responder is standard mode's receiving side of RC. It takes packets strictly
 // in order, and relies on the requester to go back after a gap.
 type responder struct {
-	expected uint32 // PSN
-	msn      uint32
-	ackDue   bool
-	nak      wire.Syndrome // to send in place of an ACK; 0 if none
-	refused  bool          // the QP's refusal is of a request in this mode
-	naked    bool          // a gap earns one NAK, then silence
+	expected  uint32 // PSN
+	msn       uint32
+	ackDue    bool
+	unaskedAt rdma.Time     // when to acknowledge packets that did not ask; 0 if there are none
+	nak       wire.Syndrome // to send in place of an ACK; 0 if none
+	refused   bool          // the QP's refusal is of a request in this mode
+	naked     bool          // a gap earns one NAK, then silence
 
 	resources rdma.Queue[resource]
 	pending   uint64 // no resource before this index has packets to send
@@ -76,6 +77,9 @@ func (qp *QP) execute(now rdma.Time, h *wire.Header, payload []byte) *refusal {
 	if h.AckReq {
 		r.ackDue = true
 		qp.scheduleAck(now)
+	} else if r.unaskedAt == 0 {
+		r.unaskedAt = now.Add(maxAckHold)
+		qp.wakeAt(r.unaskedAt)
 	}
 	return nil
 }
@@ -136,6 +140,14 @@ func (qp *QP) answerInError(h *wire.Header) {
 	}
 }
 
+func (qp *QP) checkUnasked(now rdma.Time) {
+	if r := &qp.responder; r.unaskedAt != 0 && now >= r.unaskedAt {
+		r.ackDue = true
+	} else if r.unaskedAt != 0 {
+		qp.wakeAt(r.unaskedAt)
+	}
+}
+
 func (qp *QP) transmitAck(b *batch) {
 	r := &qp.responder
 	// An acknowledgement that overtook a response would report it lost.
@@ -156,6 +168,6 @@ func (qp *QP) transmitAck(b *batch) {
 	default:
 		counters[NaksSent]++
 	}
-	r.ackDue, r.nak = false, 0
+	r.ackDue, r.nak, r.unaskedAt = false, 0, 0
 	b.add(&h, nil)
 }

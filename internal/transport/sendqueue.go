@@ -115,6 +115,9 @@ func (qp *QP) fillWQE(w *sendWQE, wr *rdma.SendWR) {
 	}
 }
 
+// Replies reports whether the program has been answering each message at once.
+func (qp *QP) Replies() bool { return qp.replies }
+
 // InFlight reports whether the QP has begun requests that have not completed.
 func (qp *QP) InFlight() bool { return qp.sends.Head() < qp.sends.begun }
 

@@ -18,6 +18,8 @@ type background struct {
 	dormant       bool // standing by with no tick, behind a parked waiter
 	evidence      int  // consecutive wake-ups that the program would have served
 	needed        int
+	// What has happened since it last woke.
+	polled, completed bool
 }
 
 const (
@@ -69,8 +71,10 @@ func (d *Device) runBackground() {
 			d.standByLocked(tick)
 			continue
 		}
-		attended := r.spinning || r.sleepers > 0 || d.now().Sub(r.drivenAt) < pollingGap
-		if moved := d.serveLocked(); attended {
+		polling, active := r.spinning || r.sleepers > 0 || d.now().Sub(r.drivenAt) < pollingGap, r.polled
+		r.polled, r.completed = false, false
+		// A completion is of no use until the program polls, so making it is no help.
+		if moved := d.serveLocked(); polling || active && (!moved || r.completed) {
 			r.evidence++
 		} else if moved {
 			r.evidence = 0
@@ -84,7 +88,7 @@ func (d *Device) runBackground() {
 // serveLocked steps the device. Through a bulk transfer it spins, as waking for
 // each batch would slow the sender.
 func (d *Device) serveLocked() bool {
-	now, moved := d.stepLocked()
+	now, moved := d.stepLocked(0)
 	for bulkAt := now; moved >= bulkBytes && now.Sub(bulkAt) < d.spin && now.Sub(d.roles.drivenAt) > drivingGap; {
 		d.conn.Disarm()
 		d.unlock()
@@ -94,7 +98,7 @@ func (d *Device) serveLocked() bool {
 			break
 		}
 		var n int
-		if now, n = d.stepLocked(); n >= bulkBytes {
+		if now, n = d.stepLocked(0); n >= bulkBytes {
 			bulkAt = now
 		} else if n == 0 && (d.roles.crowded || now.Sub(bulkAt) > yieldAfter) {
 			d.yieldLocked()
@@ -130,7 +134,8 @@ func (d *Device) standByLocked(tick *time.Timer) {
 	if d.closed || r.reliedOn() {
 		return
 	}
-	if _, moved := d.stepLocked(); moved > 0 {
+	r.completed = false
+	if _, moved := d.stepLocked(0); moved > 0 && !r.completed {
 		r.needed = min(4*r.needed, maxEvidence)
 	} else {
 		r.needed = max(r.needed/2, minEvidence)

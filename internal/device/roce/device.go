@@ -28,13 +28,14 @@ import (
 
 // Device is an open RoCEv2 device.
 type Device struct {
-	conn     udp.Conn
-	mode     rdma.Mode
-	spin     time.Duration
-	log      *slog.Logger
-	onEvent  func(rdma.Event)
-	epoch    time.Time
-	wildcard bool
+	conn      udp.Conn
+	mode      rdma.Mode
+	spin      time.Duration
+	log       *slog.Logger
+	onEvent   func(rdma.Event)
+	epoch     time.Time
+	epochTime rdma.Time
+	wildcard  bool
 
 	mu         sync.Mutex
 	contenders atomic.Int32 // goroutines waiting for mu; pollers make way for them
@@ -66,6 +67,7 @@ func Open(config device.Config) (device.Device, error) {
 		return nil, err
 	}
 	d := &Device{conn: conn, mode: config.Mode, spin: config.Spin, log: config.Logger, onEvent: config.OnEvent, epoch: time.Now()}
+	d.epochTime = rdma.Time(max(d.epoch.UnixNano(), 1))
 	d.sender.buf = make([]byte, udp.MaxBatchBytes)
 	slot, shared := conn.Slot()
 	d.engine = transport.New(transport.Config{
@@ -93,8 +95,9 @@ func randomSeed() (seed [32]byte) {
 // twice what was granted.
 func (d *Device) buffer() int { return 2 * d.conn.Buffer() }
 
-// now is never zero, which the engine keeps for "not yet".
-func (d *Device) now() rdma.Time { return rdma.Time(time.Since(d.epoch)) + 1 }
+// now is monotonic, but starts from the wall clock, so that connections in
+// different processes can do things at the same moment: see package cc.
+func (d *Device) now() rdma.Time { return d.epochTime.Add(time.Since(d.epoch)) }
 
 func (d *Device) lock() {
 	if !d.mu.TryLock() {

@@ -118,6 +118,7 @@ func (q *qp) PostSend(wrs []rdma.SendWR) (int, error) {
 	if n == 0 {
 		return 0, err
 	}
+	d.roles.expecting = q.inner.Replies() && d.roles.steps > pollsToDisarm && !d.roles.crowded
 	s.posts, s.queued = s.posts+1, s.queued+n
 	if s.posts <= postsSentAtOnce || s.queued >= maxQueuedPosts || wrs[0].Length > smallRequest ||
 		!d.roles.standing || d.roles.parked || !q.inner.InFlight() {

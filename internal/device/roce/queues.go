@@ -26,6 +26,7 @@ func (d *Device) NewCQ(entries int, owner any) (device.CQ, error) {
 }
 
 func (c *cq) addedLocked() {
+	c.device.roles.completed = true
 	if c.armed && !c.queue.Armed() {
 		c.armed = false
 		c.device.roles.armed--

@@ -23,20 +23,22 @@ const (
 // bulkBytes is a receive so large that more is likely to be waiting.
 const bulkBytes = 8 << 10
 
-// stepLocked receives, runs timers and sends. It returns the bytes moved.
-func (d *Device) stepLocked() (now rdma.Time, moved int) {
+// stepLocked receives, runs timers and sends. It returns the bytes moved. With
+// nothing else to do, it looks at an empty socket so many times more.
+func (d *Device) stepLocked(retries int) (now rdma.Time, moved int) {
 	d.engine.ReleaseAcks()
 	d.sender.posts = 0
-	for range receivesPerStep {
-		var n int
-		now, n = d.receiveLocked()
-		if moved += n; n < bulkBytes {
-			break
-		}
+	if d.hasWorkLocked() {
+		retries = 0
+	}
+	now, moved = d.receiveLocked(retries)
+	for i, n := 1, moved; i < receivesPerStep && n >= bulkBytes; i++ {
+		now, n = d.receiveLocked(0)
+		moved += n
 	}
 	if d.deadlineLocked() <= now {
 		for i, n := 0, moved; i < receivesPerTimeout && n > 0; i++ {
-			now, n = d.receiveLocked()
+			now, n = d.receiveLocked(0)
 		}
 		d.engine.HandleTimeout(now)
 		d.connectionTimeoutLocked(now)
@@ -64,8 +66,11 @@ func (d *Device) deadlineLocked() rdma.Time {
 
 func (d *Device) hasWorkLocked() bool { return d.engine.HasWork() || d.sender.blocked() }
 
-func (d *Device) receiveLocked() (now rdma.Time, bytes int) {
+func (d *Device) receiveLocked(retries int) (now rdma.Time, bytes int) {
 	datagrams := d.conn.Receive()
+	for ; len(datagrams) == 0 && retries > 0; retries-- {
+		datagrams = d.conn.Receive()
+	}
 	now = d.now()
 	for i := range datagrams {
 		g := &datagrams[i]

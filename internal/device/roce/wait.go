@@ -19,9 +19,12 @@ type roles struct {
 	sleepers    int // waiters that rely on another goroutine to drive
 	armed       int // CQs that do
 
-	drivenAt   rdma.Time // when the program last stepped the device
-	movedAt    rdma.Time // when that last moved anything
-	emptyPolls int
+	// expecting is set when a polling program has just answered a message, and so
+	// is likely to get another within microseconds.
+	expecting bool
+	drivenAt  rdma.Time // when the program last stepped the device
+	movedAt   rdma.Time // when that last moved anything
+	steps     int       // by the program, since anyone was parked
 	// crowded is set while yielding lets another thread run. The peer may then
 	// be waiting for this very core, so there is no use in spinning first.
 	crowded bool
@@ -35,21 +38,30 @@ const (
 	slowYield = 4 * time.Microsecond
 	// pollsToDisarm tells a polling loop from a Poll between two Waits.
 	pollsToDisarm = 4
+	// answerRetries is how long to watch the socket closely for that message. It
+	// is seen sooner than by whole steps.
+	answerRetries = 12
 )
 
 // driveLocked steps the device for the program, and reports whether to yield
 // before trying again.
 func (d *Device) driveLocked() (yield bool) {
 	r := &d.roles
-	now, moved := d.stepLocked()
+	retries := 0
+	if r.expecting {
+		retries, r.expecting = answerRetries, false
+	}
+	now, moved := d.stepLocked(retries)
 	r.drivenAt = now
 	d.alertParkedLocked()
+	if r.steps++; r.steps == pollsToDisarm && !r.parked {
+		d.conn.Disarm()
+	} else if r.parked {
+		r.steps = 0
+	}
 	if moved > 0 {
 		r.movedAt = now
 		return false
-	}
-	if r.emptyPolls++; r.emptyPolls >= pollsToDisarm && !r.parked {
-		d.conn.Disarm()
 	}
 	return r.crowded || now.Sub(r.movedAt) > yieldAfter
 }
@@ -84,7 +96,7 @@ func (d *Device) parkLocked() {
 			return
 		}
 	}
-	r.parked, r.emptyPolls = true, 0
+	r.parked, r.steps = true, 0
 	d.unlock()
 	d.conn.Park(timeout)
 	d.lock()
@@ -95,6 +107,7 @@ func (d *Device) parkLocked() {
 func (c *cq) Poll(out []rdma.Completion) (int, error) {
 	d := c.device
 	d.lock()
+	d.roles.polled = true
 	if !c.queue.Ready() && !d.closed {
 		if d.driveLocked() || d.contenders.Load() > 0 && !c.queue.Ready() {
 			d.yieldLocked()
@@ -110,12 +123,14 @@ func (c *cq) Wait(ctx context.Context, out []rdma.Completion) (int, error) {
 	d, r := c.device, &c.device.roles
 	d.lock()
 	defer d.unlock()
-	for !c.queue.Ready() {
+	r.polled = true
+	for looked := false; !c.queue.Ready(); looked = true {
 		if err := ctx.Err(); err != nil {
 			d.handOverLocked()
 			return 0, err
 		}
-		if !r.spinning {
+		// Parking looks at the socket too, so a waiter that never spins goes straight there.
+		if !r.spinning && (looked || d.spin > 0 || r.parked || r.sleepers > 0) {
 			c.spinLocked(ctx)
 		}
 		switch {
