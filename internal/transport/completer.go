@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"time"
@@ -167,9 +168,10 @@ const (
 
 func (qp *QP) armResend(now rdma.Time) {
 	r := &qp.requester
-	delay := firstResendDelay
+	floor := qp.engine.config.Tuning.ResendDelay
+	delay := cmp.Or(floor, firstResendDelay)
 	if qp.rtt.smoothed != 0 {
-		delay = max(qp.rtt.timeout(), minResendDelay)
+		delay = max(qp.rtt.timeout(), cmp.Or(floor, minResendDelay))
 	}
 	r.resendAt = now.Add(min(delay<<r.backoff, maxResendDelay, qp.timeout()))
 	qp.wakeAt(min(r.resendAt, qp.patience.deadline(qp)))

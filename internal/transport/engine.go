@@ -44,6 +44,7 @@ type Config struct {
 	HasSlot bool
 	// Congestion replaces each mode's default algorithm.
 	Congestion cc.Algorithm
+	Tuning     Tuning
 
 	// Key, if set, encrypts every RC connection. The driver must protect the
 	// standard packets of other QPs, and mark those it receives Authentic.
@@ -134,17 +135,25 @@ func (e *Engine) PollTransmit(now rdma.Time, buf []byte, offload Offload) (Trans
 		e.ready.Pop()
 		qp.isReady = false
 		b.reset(buf, offload, qp)
-		qp.transmit(now, b)
-		if b.count > 0 {
-			e.Counters[PacketsSent] += uint64(b.count)
-			e.Counters[BytesSent] += uint64(len(b.Data))
-			if b.full {
-				qp.makeReady()
-			}
+		if e.fill(now, qp) {
 			return b.Transmit, true
 		}
 	}
 	return Transmit{}, false
+}
+
+// fill gives qp its turn at the empty batch, and reports whether it sent anything.
+func (e *Engine) fill(now rdma.Time, qp *QP) bool {
+	b := &e.batch
+	if qp.transmit(now, b); b.count == 0 {
+		return false
+	}
+	e.Counters[PacketsSent] += uint64(b.count)
+	e.Counters[BytesSent] += uint64(len(b.Data))
+	if b.full {
+		qp.makeReady()
+	}
+	return true
 }
 
 // HasWork reports whether PollTransmit might return something.

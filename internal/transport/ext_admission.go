@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -52,7 +53,12 @@ func (a *admission) window(qp *QP) int {
 		return a.budget / len(a.holders)
 	case qp.ext.turn.state == turnWaiting:
 		return 0
-	case a.isFull():
+	}
+	return a.newcomerWindow()
+}
+
+func (a *admission) newcomerWindow() int {
+	if a.isFull() {
 		return min(initialGrant, a.budget)
 	}
 	return a.budget / (len(a.holders) + 1)
@@ -76,7 +82,7 @@ func (a *admission) note(now rdma.Time, qp *QP, backlog bool, f *wire.Frames) {
 			}
 		}
 	}
-	if now.Sub(a.sweptAt) >= sweepPeriod {
+	if now.Sub(a.sweptAt) >= cmp.Or(qp.engine.config.Tuning.TimerFloor, sweepPeriod) {
 		a.sweep(now)
 	}
 	for len(a.waiting) > 0 && !a.isFull() {
@@ -113,7 +119,7 @@ func (a *admission) leave(qp *QP) {
 func (a *admission) sweep(now rdma.Time) {
 	a.sweptAt = now
 	for i := len(a.holders) - 1; i >= 0; i-- {
-		if qp := a.holders[i]; now.Sub(qp.ext.turn.activeAt) > holderIdle+2*qp.ext.recovery.rtt.smoothed {
+		if qp := a.holders[i]; now.Sub(qp.ext.turn.activeAt) > cmp.Or(qp.engine.config.Tuning.TimerFloor, holderIdle)+2*qp.ext.recovery.rtt.smoothed {
 			a.leave(qp)
 		}
 	}

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/farwire/farwire/internal/cc"
@@ -314,7 +315,7 @@ func (qp *QP) armProbe(now rdma.Time) {
 		case lossy:
 			floor = minProbeDelayLossy
 		}
-		delay = max(delay, floor)
+		delay = max(delay, cmp.Or(qp.engine.config.Tuning.TimerFloor, floor))
 		r.probeAt = now.Add(min(delay<<min(r.polls, maxBackoff), max(maxProbeDelay, delay)))
 	}
 	qp.wakeAt(min(r.probeAt, qp.patience.deadline(qp)))

@@ -249,7 +249,7 @@ func (qp *QP) addBatchOfData(now rdma.Time, b *batch) {
 		r.unrequested += d.size + len(d.tail)
 		more = inFlight < window && qp.hasSendable(inFlight+x.trailerLen()+3 < granted)
 		r.limited = inFlight >= window
-		if !more || rate != 0 || inFlight+x.trailerLen()+3 >= window || r.unrequested >= min(window/4, granted/4, ackEvery) {
+		if !more || rate != 0 || inFlight+x.trailerLen()+3 >= window || r.unrequested >= min(window/4, granted/4, qp.ackEvery()) {
 			d.flags, r.unrequested = d.flags|wire.ExtAckNow, 0
 		}
 		if qp.backlog() > 0 {

@@ -286,8 +286,13 @@ func (qp *QP) event(kind rdma.EventKind, err error) {
 }
 
 func (qp *QP) makeReady() {
-	if !qp.isReady {
-		qp.isReady = true
+	if qp.isReady {
+		return
+	}
+	qp.isReady = true
+	if onReady := qp.engine.config.Tuning.OnReady; onReady != nil {
+		onReady(qp.owner)
+	} else {
 		*qp.engine.ready.Push() = qp
 	}
 }

@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"net/netip"
 	"time"
 
@@ -180,7 +181,7 @@ const cnpInterval = 50 * time.Microsecond
 func (qp *QP) noteCongestion(now rdma.Time) {
 	qp.engine.Counters[ECNMarks]++
 	if now >= qp.nextCNP {
-		qp.nextCNP, qp.cnpDue = now.Add(cnpInterval), true
+		qp.nextCNP, qp.cnpDue = now.Add(cmp.Or(qp.engine.config.Tuning.CNPInterval, cnpInterval)), true
 		qp.makeReady()
 	}
 }

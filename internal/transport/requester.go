@@ -1,6 +1,8 @@
 package transport
 
 import (
+	"cmp"
+
 	"github.com/farwire/farwire/internal/memory"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/wire"
@@ -169,7 +171,7 @@ func (qp *QP) addData(b *batch, w *sendWQE, window int) uint64 {
 }
 
 // ackEvery caps the bytes between requests for an ACK.
-const ackEvery = 256 << 10
+func (qp *QP) ackEvery() int { return cmp.Or(qp.engine.config.Tuning.AckEvery, 256<<10) }
 
 // needsAck reports whether the next packet, of w, must ask for an ACK: a peer
 // need not send one otherwise, so every packet after which we may pause must.
@@ -177,7 +179,7 @@ func (qp *QP) needsAck(b *batch, w *sendWQE, window int) bool {
 	r, q := &qp.requester, &qp.sends
 	bytes, most := qp.packetBytes(w), qp.attr.MTU+headerAllowance
 	switch {
-	case r.unrequested >= min(window/4, ackEvery),
+	case r.unrequested >= min(window/4, qp.ackEvery()),
 		r.bytes+bytes+most > window,
 		qp.peer.cost+bufferCost(1, bytes) >= qp.peer.budget,
 		b.limit < len(b.buf), // paced

@@ -15,6 +15,7 @@ type responder struct {
 	nak       wire.Syndrome // to send in place of an ACK; 0 if none
 	refused   bool          // the QP's refusal is of a request in this mode
 	naked     bool          // a gap earns one NAK, then silence
+	nakedAt   rdma.Time
 
 	resources rdma.Queue[resource]
 	pending   uint64 // no resource before this index has packets to send
@@ -33,7 +34,8 @@ func (qp *QP) handleRequest(now rdma.Time, h *wire.Header, payload []byte) {
 		qp.handleDuplicate(h)
 	case distance > 0:
 		counters[OutOfSequence]++
-		if !r.naked {
+		if every := qp.engine.config.Tuning.NakInterval; !r.naked || every != 0 && now.Sub(r.nakedAt) >= every {
+			r.nakedAt = now
 			qp.sendNak(wire.NakSequence)
 		}
 	default:
