@@ -53,8 +53,7 @@ func jainIndex(rates []float64) float64 {
 	return sum(rates) * sum(rates) / squares / float64(len(rates))
 }
 
-// incastEnd is a device with memory for one message from each sender. The
-// process ends with the measurement, so nothing is closed.
+// incastEnd is a device with memory for one message from each sender.
 type incastEnd struct {
 	device *verbs.Device
 	pd     *verbs.PD
@@ -153,6 +152,7 @@ func sendToIncast(ctx context.Context, e *env) (float64, error) {
 	if err := write.Remote.UnmarshalBinary(reply); err != nil {
 		return 0, err
 	}
+	defer end.device.Close() // so that the receiver gives our turn to the next sender
 	var done [1]verbs.Completion
 	from, counted := time.Unix(0, nanoseconds), 0
 	for outstanding := 0; ; outstanding-- {
