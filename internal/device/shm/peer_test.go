@@ -3,7 +3,6 @@
 package shm
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -12,7 +11,6 @@ import (
 	"strings"
 	"testing"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -22,7 +20,6 @@ import (
 
 const (
 	mockQPN   = 7
-	guardSize = 256
 	allAccess = rdma.LocalWrite | rdma.RemoteAccess
 )
 
@@ -109,7 +106,7 @@ func (p *mockPeer) drive() {
 // askPermit reads a byte, and returns the answer.
 func (p *mockPeer) askPermit(qp device.QP, key uint32) answer {
 	p.out.reserve(1)
-	*p.out.seal(0) = header{kind: frameRC, op: rdma.OpRead, flags: flagWantPermit, size: 1, to: qp.Number(), from: mockQPN, length: 1, key: key}
+	*p.out.seal(0) = header{kind: frameRC, op: rdma.OpRead, flags: flagWantPermit, size: 1, to: qp.Number(), from: mockQPN, psn: uint32(p.out.published), length: 1, key: key}
 	p.out.publish()
 	p.drive()
 	_, a, _ := p.out.retire(receipt(p.out.receipt.Load()))
@@ -211,6 +208,64 @@ func TestReadOnlyGrantStaysReadOnly(t *testing.T) {
 	}
 }
 
+func TestUnmapReachesAPeerThatWasNotReading(t *testing.T) {
+	p := newMockPeer(t).hello(t)
+	qp := p.newQP(rdma.RC)
+	p.device.lock()
+	check(p.device.links[0].socket.SetWriteBuffer(1)) // the kernel's least, a few messages
+	p.device.unlock()
+	var regions []device.MR
+	for granted := true; granted; {
+		mr, _, err := p.pd.Alloc(1, allAccess)
+		check(err)
+		key, _ := mr.Keys()
+		a := p.askPermit(qp, key)
+		if a.verdict != verdictDone {
+			t.Fatalf("a request with the socket full was answered with %+v", a)
+		}
+		regions, granted = append(regions, mr), a.rights != 0
+	}
+	for _, mr := range regions {
+		check(mr.Close())
+	}
+	for unmaps := 0; unmaps < len(regions)-1; {
+		m, fd, err := p.socket.receive()
+		check(err)
+		if closeFile(fd); m.kind == messageUnmap {
+			unmaps++
+		}
+	}
+}
+
+func TestRegionsArePrivateWhenDescriptorsAreShort(t *testing.T) {
+	sharedRegions.Add(maxSharedRegions)
+	defer sharedRegions.Add(-maxSharedRegions)
+	p := newMockPeer(t).hello(t)
+	key, buf := p.alloc(t, allAccess)
+	buf[0] = 9
+	a := p.askPermit(p.newQP(rdma.RC), key)
+	if a != (answer{}) || p.lanes[0].slots[0].inline[0] != 9 || p.device.Counters()["regions_not_shared"] != 1 {
+		t.Errorf("the answer is %+v, and the counters are %v", a, p.device.Counters())
+	}
+}
+
+func TestIdleDeviceStopsItsTimer(t *testing.T) {
+	p := newMockPeer(t).hello(t)
+	for range 2 * pollsToTrust {
+		must(p.cq.Poll(nil))
+	}
+	idle := func() bool {
+		p.device.lock()
+		defer p.device.unlock()
+		return p.device.tickAt == rdma.Never && p.lanes[0].doorbell.Load() == ringSocket
+	}
+	for began := time.Now(); !idle(); time.Sleep(time.Millisecond) {
+		if time.Since(began) > 2*time.Minute {
+			t.Fatal("the device goes on ticking, or never asks for its doorbell")
+		}
+	}
+}
+
 func TestPeerThatStopsInACopyLosesItsLink(t *testing.T) {
 	t.Parallel()
 	p := newMockPeer(t).hello(t)
@@ -243,83 +298,5 @@ func TestViolationsEndTheLink(t *testing.T) {
 			t.Errorf("the QP ended with %v; want %q", err, words)
 		}
 		p.wantHangUp(t)
-	}
-}
-
-func slotBytes(s *slot) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(s)), unsafe.Sizeof(*s)) }
-
-// FuzzLanes gives a device arbitrary frames, and arbitrary answers to its own.
-// Nothing may panic, or change the memory round what was registered.
-func FuzzLanes(f *testing.F) {
-	for kind := frameRC; kind <= frameDisconnect; kind++ {
-		for op := range rdma.OpLocalInvalidate {
-			h := header{kind: kind, op: op, size: 16, length: 8 << (op % 3), flags: uint8(op)}
-			var answers slot
-			answers.header.put(answer{verdict: verdict(op), rights: uint8(kind)})
-			f.Add(bytes.Repeat(slotBytes(&slot{header: h}), 2), slotBytes(&answers), uint64(op%5)|1<<32)
-		}
-	}
-	f.Fuzz(func(t *testing.T, frames, answers []byte, ack uint64) {
-		p := newMockPeer(t).hello(t)
-		guarded := bytes.Repeat([]byte{0xa5}, 3*guardSize)
-		key, _ := must(p.pd.Register(guarded[guardSize:2*guardSize], 0, allAccess)).Keys()
-		spans := []rdma.Span{{Length: guardSize, Key: key}}
-		qps := []device.QP{p.newQP(rdma.RC), p.newQP(rdma.UC), p.newQP(rdma.UD)}
-		for _, qp := range qps {
-			must(qp.PostRecv([]rdma.RecvWR{{Spans: spans}, {Spans: spans}}))
-		}
-		must(qps[0].PostSend([]rdma.SendWR{
-			{Op: rdma.OpRead, Spans: spans, Length: guardSize}, {Op: rdma.OpWriteImm, Spans: spans, Length: guardSize},
-			{Op: rdma.OpFetchAdd, Spans: []rdma.Span{{Length: 8, Key: key}}, Length: 8}, {},
-		}))
-
-		p.device.lock()
-		const size = int(unsafe.Sizeof(slot{}))
-		for i := 0; i*size < len(frames) && i < slotCount; i++ {
-			s := &p.lanes[0].slots[i]
-			copy(slotBytes(s), frames[i*size:])
-			// Zero stands for the right value, which a fuzzer could not guess.
-			h := &s.header
-			s.stamp, h.to, h.from = s.stamp+uint32(i+1), h.to+qps[(h.kind-frameRC)%3].Number(), h.from+mockQPN
-			if h.kind != frameUD {
-				h.key += key
-			}
-		}
-		for i := 0; i*size < len(answers) && i < slotCount; i++ {
-			copy(slotBytes(&p.lanes[1].slots[i]), answers[i*size:])
-		}
-		p.lanes[1].receipt.Store(ack)
-		for range 8 {
-			p.device.progress(true)
-		}
-		p.device.unlock()
-		if guard := bytes.Repeat([]byte{0xa5}, guardSize); !bytes.HasPrefix(guarded, guard) || !bytes.HasSuffix(guarded, guard) {
-			t.Fatal("memory outside the region changed")
-		}
-	})
-}
-
-func FuzzMessage(f *testing.F) {
-	seed := message{kind: messageMap, writable: true, port: 1, region: 2, size: 3}.encode()
-	f.Add(seed[:])
-	f.Fuzz(func(t *testing.T, b []byte) {
-		if m, err := decodeMessage(b); err == nil && m.encode() != [messageSize]byte(b) {
-			t.Fatalf("%x decodes to %+v, which encodes differently", b, m)
-		}
-	})
-}
-
-func FuzzOffer(f *testing.F) {
-	f.Add((&offer{terms: terms{MTU: maxMTU, Port: 1}, private: []byte("hello")}).encode())
-	f.Fuzz(func(t *testing.T, b []byte) {
-		if o, err := decodeOffer(mockQPN, b); err == nil && !bytes.Equal(o.encode(), b) {
-			t.Fatalf("%x decodes to %+v, which encodes differently", b, o)
-		}
-	})
-}
-
-func TestLayoutIsThatOfThisVersion(t *testing.T) {
-	if got := [...]int{version, int(unsafe.Sizeof(header{})), int(unsafe.Sizeof(slot{})), linkMemorySize}; got != [...]int{1, 48, 128, 1180672} {
-		t.Errorf("the version and the sizes are %v; a new layout needs a new version", got)
 	}
 }

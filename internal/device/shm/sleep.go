@@ -136,7 +136,7 @@ func (l *link) nudge() {
 }
 
 func (l *link) ring(which uint32) {
-	l.rung = true
+	l.rung = l.out.flights.Len() > 0 // it says nothing about frames that are yet to be sent
 	l.device.counts.doorbells++
 	if one := uint64(1); which == ringAlarm && l.peerAlarm != noFile {
 		_, _, _ = unix.RawSyscall(unix.SYS_WRITE, uintptr(l.peerAlarm), uintptr(unsafe.Pointer(&one)), 8) // the count never fills
