@@ -106,7 +106,7 @@ func TestNoWriteLandsAfterItsQPIsClosed(t *testing.T) {
 		a, b := pair(from, to, verbs.QPConfig{})
 		wr := verbs.SendWR{Op: verbs.OpWrite, Local: data.Span(0, size), Remote: mr.Remote()}
 		a.untilDirect(wr)
-		stopped, before := make(chan error), a.directOps()
+		stopped, before := make(chan struct{}), a.directOps()
 		go func() {
 			for a.try(wr).Err == nil {
 			}
