@@ -82,8 +82,8 @@ func TestQuarterOfSourcePortsGoBlack(t *testing.T) {
 func TestQuarterOfSourcePortsAreBlackFromTheStart(t *testing.T) {
 	variants(t, ethernet, forced, func(t *testing.T, link *lab.Link, s settings) {
 		quarter := quarterOfPorts
-		if !s.OutOfBand {
-			quarter = "udp sport & 3 == 1" // the connection manager sends only from the device's own port
+		if s.Encrypted {
+			quarter = "udp sport & 3 == 1" // with a key, connecting needs the device's own port
 		}
 		addRule(t, "black", quarter, "drop", link.A, link.B)
 		start(t, link, s).proceed()
