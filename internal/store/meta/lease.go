@@ -1,0 +1,93 @@
+package meta
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"github.com/farwire/farwire/internal/store/kv"
+	"github.com/farwire/farwire/internal/store/wait"
+)
+
+// LeaseTime is how long a volume's writer, or a node, outlasts its last word to etcd.
+const LeaseTime = 5 * time.Second
+
+const (
+	renewEvery = LeaseTime / 4
+	trustFor   = LeaseTime * 9 / 10 // allows for clocks that run at different rates
+)
+
+// Lease keeps a key alive, and puts it back if it lapses while etcd is out of reach.
+type Lease struct {
+	db      *DB
+	claim   func(*tx, kv.LeaseID) error
+	id      kv.LeaseID
+	start   time.Time
+	until   atomic.Int64 // nanoseconds from start
+	stop    context.CancelFunc
+	stopped chan struct{}
+}
+
+// hold makes a lease, and runs first and, after each lapse, again to put its key.
+func (db *DB) hold(ctx context.Context, first, again func(*tx, kv.LeaseID) error) (*Lease, error) {
+	l := &Lease{db: db, claim: first, start: time.Now(), stopped: make(chan struct{})}
+	if err := l.grant(ctx); err != nil {
+		return nil, err
+	}
+	l.claim = again
+	ctx, l.stop = context.WithCancel(context.WithoutCancel(ctx))
+	go l.keep(ctx)
+	return l, nil
+}
+
+func (l *Lease) grant(ctx context.Context) error {
+	asked := time.Since(l.start)
+	request, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	id, err := l.db.store.Grant(request, LeaseTime)
+	if err != nil {
+		return err
+	}
+	if err := l.db.update(ctx, func(t *tx) error { return l.claim(t, id) }); err != nil {
+		return err
+	}
+	l.id = id
+	l.until.Store(int64(asked + trustFor))
+	return nil
+}
+
+func (l *Lease) keep(ctx context.Context) {
+	defer close(l.stopped)
+	for pause := renewEvery; wait.For(ctx, pause); {
+		asked := time.Since(l.start)
+		request, cancel := context.WithTimeout(ctx, LeaseTime/2)
+		err := l.db.store.Renew(request, l.id)
+		cancel()
+		if err == nil {
+			l.until.Store(int64(asked + trustFor))
+		} else if errors.Is(err, kv.ErrLeaseGone) {
+			l.until.Store(0)
+			err = l.grant(ctx)
+		}
+		if errors.Is(err, ErrFenced) {
+			return
+		}
+		if pause = renewEvery; err != nil {
+			pause = retryPause
+		}
+	}
+}
+
+// Held reports whether the key is certain to exist now.
+func (l *Lease) Held() bool { return int64(time.Since(l.start)) < l.until.Load() }
+
+// Release removes the key, or leaves it to lapse if etcd is out of reach or ctx has ended.
+func (l *Lease) Release(ctx context.Context) {
+	l.stop()
+	<-l.stopped
+	l.until.Store(0)
+	ctx, cancel := context.WithTimeout(ctx, renewEvery)
+	defer cancel()
+	_ = l.db.store.Revoke(ctx, l.id)
+}

@@ -1,0 +1,128 @@
+// Package meta is the cluster's metadata: its records, the transactions that
+// change them, and a copy in each process that etcd keeps up to date.
+package meta
+
+import (
+	"encoding/base64"
+	"encoding/binary"
+	"errors"
+	"maps"
+	"slices"
+
+	"github.com/farwire/farwire/internal/store/slot"
+)
+
+// Format is the version of the records.
+const Format = 1
+
+// Cluster tells one cluster from another.
+type Cluster struct {
+	Format int    `json:"format"`
+	ID     string `json:"id"`
+}
+
+// Disk is a storage node and its directory.
+type Disk struct {
+	ID       slot.DiskID `json:"id"`
+	Name     string      `json:"name"`
+	Domain   string      `json:"domain"` // disks that may fail together share one
+	Front    string      `json:"front"`  // where volumes call it
+	Back     string      `json:"back"`   // where other nodes do
+	Draining bool        `json:"draining,omitzero"`
+	Failure  string      `json:"failure,omitzero"` // why it was taken out
+	Scrubs   int         `json:"scrubs,omitzero"`  // how many have been asked for
+}
+
+// Usable reports whether the disk may keep copies.
+func (d Disk) Usable() bool { return d.ID != 0 && !d.Draining && d.Failure == "" }
+
+// VolumeID names a volume for good, whereas its name may be used again.
+type VolumeID uint64
+
+// Volume is a virtual disk.
+type Volume struct {
+	ID     VolumeID      `json:"id"`
+	Name   string        `json:"name"`
+	Size   int64         `json:"size"`
+	Copies int           `json:"copies"`
+	Epoch  uint64        `json:"epoch"`         // raised by each writer
+	Open   slot.ExtentID `json:"open,omitzero"` // its one extent that may be unsealed
+}
+
+// Owner is the writer of a volume, for as long as its lease lasts.
+type Owner struct {
+	Who   string `json:"who"` // for people
+	Token string `json:"token"`
+}
+
+// Root is a checkpoint of a volume's index.
+type Root struct {
+	Page   slot.Place `json:"page"`   // the index's top page; none if it is empty
+	Log    slot.Place `json:"log"`    // the volume's slots from here on are not in the index
+	Blocks int64      `json:"blocks"` // how many the index maps
+	Usage  Usage      `json:"usage"`
+}
+
+// Snapshot is a root that no longer changes.
+type Snapshot struct {
+	Name    string   `json:"name"` // VOLUME@NAME
+	Volume  VolumeID `json:"volume"`
+	Size    int64    `json:"size"`
+	Copies  int      `json:"copies"`
+	Created int64    `json:"created"` // in nanoseconds since 1970
+	Root    *Root    `json:"root"`    // nil until the volume's writer has taken it
+}
+
+// Extent is a piece of a volume's log.
+type Extent struct {
+	ID       slot.ExtentID `json:"id"`
+	Volume   VolumeID      `json:"volume"`
+	Copies   int           `json:"copies"`           // how many it should have
+	Replicas []slot.DiskID `json:"replicas"`         // the disks that hold it
+	Filling  []slot.DiskID `json:"filling,omitzero"` // those that are to copy it
+	Closing  bool          `json:"closing,omitzero"` // no disk may create it any more
+	Sealed   bool          `json:"sealed,omitzero"`
+	Length   int           `json:"length,omitzero"` // in slots, once sealed
+
+	revision int64
+}
+
+// On reports whether the disk holds the extent or is to copy it.
+func (e Extent) On(disk slot.DiskID) bool {
+	return slices.Contains(e.Replicas, disk) || slices.Contains(e.Filling, disk)
+}
+
+// Usage counts the slots that an index needs in each extent.
+type Usage map[slot.ExtentID]int
+
+// MarshalText gives base64 of varints: for each extent in order, its distance
+// from the last and its count. As an object, the usage of the largest volume
+// would come near to what etcd takes in one request.
+func (u Usage) MarshalText() ([]byte, error) {
+	var raw []byte
+	var last slot.ExtentID
+	for _, id := range slices.Sorted(maps.Keys(u)) {
+		raw = binary.AppendUvarint(binary.AppendUvarint(raw, uint64(id-last)), uint64(u[id]))
+		last = id
+	}
+	return base64.StdEncoding.AppendEncode(nil, raw), nil
+}
+
+// UnmarshalText reads what MarshalText wrote.
+func (u *Usage) UnmarshalText(text []byte) error {
+	raw, err := base64.StdEncoding.AppendDecode(nil, text)
+	if err != nil {
+		return err
+	}
+	*u = Usage{}
+	for id := slot.ExtentID(0); len(raw) > 0; {
+		distance, n := binary.Uvarint(raw)
+		count, m := binary.Uvarint(raw[max(n, 0):])
+		if n <= 0 || m <= 0 || count > slot.PerExtent {
+			return errors.New("the list of extents is malformed")
+		}
+		id += slot.ExtentID(distance)
+		(*u)[id], raw = int(count), raw[n+m:]
+	}
+	return nil
+}

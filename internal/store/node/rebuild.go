@@ -1,0 +1,162 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/farwire/farwire/internal/store/block"
+	"github.com/farwire/farwire/internal/store/call"
+	"github.com/farwire/farwire/internal/store/disk"
+	"github.com/farwire/farwire/internal/store/meta"
+	"github.com/farwire/farwire/internal/store/peers"
+	"github.com/farwire/farwire/internal/store/slot"
+	"github.com/farwire/farwire/internal/store/wait"
+)
+
+// sweep deletes the extents that are no longer this disk's, and cuts the rest
+// to their sealed lengths.
+func (n *Node) sweep(ctx context.Context) (time.Duration, error) {
+	if n.disk.Err() != nil {
+		return 0, nil
+	}
+	defer n.disk.KeepBallast()
+	for _, id := range n.disk.Extents() {
+		unwanted := func() (unwanted bool) {
+			n.DB.View(func(s *meta.State) { unwanted = uint64(id) <= s.Counter && !s.Extents[id].On(n.ID()) })
+			return unwanted && n.DB.Err() == nil
+		}
+		var err error
+		e, _ := n.DB.Extent(id)
+		if size, _ := n.disk.Size(id); unwanted() {
+			n.noteLost(id, 0)
+			err = n.disk.Remove(ctx, id, unwanted)
+		} else if e.Sealed && size > int64(e.Length)*slot.Size {
+			err = n.disk.Settle(id, e.Length)
+		}
+		if err != nil {
+			return 0, err
+		}
+	}
+	return 0, n.DB.Err()
+}
+
+// sealedHere lists the sealed extents that the disk holds or is to copy, in order.
+func (n *Node) sealedHere() (list []meta.Extent) {
+	n.DB.View(func(s *meta.State) {
+		for _, e := range s.Extents {
+			if e.Sealed && e.On(n.ID()) {
+				list = append(list, e)
+			}
+		}
+	})
+	slices.SortFunc(list, func(a, b meta.Extent) int { return cmp.Compare(a.ID, b.ID) })
+	return list
+}
+
+// rebuild copies the extents that the disk has been given, or has lost, the
+// most endangered first.
+func (n *Node) rebuild(ctx context.Context) (_ time.Duration, failure error) {
+	work := slices.DeleteFunc(n.sealedHere(), func(e meta.Extent) bool {
+		size, _ := n.disk.Size(e.ID)
+		whole := size >= int64(e.Length)*slot.Size || n.lostIn(e.ID) > 0
+		return n.disk.Err() != nil || whole && !slices.Contains(e.Filling, n.ID())
+	})
+	reachable := map[slot.ExtentID]int{}
+	for _, e := range work {
+		for _, other := range e.Replicas {
+			if n.pool.Up(other) {
+				reachable[e.ID]++
+			}
+		}
+	}
+	slices.SortStableFunc(work, func(a, b meta.Extent) int { return cmp.Compare(reachable[a.ID], reachable[b.ID]) })
+	for _, e := range work {
+		if err := n.fill(ctx, e.ID); !errors.Is(err, meta.ErrChanged) {
+			failure = cmp.Or(failure, err)
+		}
+	}
+	return 0, failure
+}
+
+// fill makes the copy whole, and then has it counted. The sweeper cannot take
+// it meanwhile: it goes by the same record, which must not have changed.
+func (n *Node) fill(ctx context.Context, id slot.ExtentID) error {
+	e, _ := n.DB.Extent(id)
+	if !e.On(n.ID()) {
+		return nil
+	}
+	// Checking a copy is not throttled, only fetching: so a rebuild resumes.
+	_, err := n.repair(ctx, e, func(_, fetched int) time.Duration {
+		n.rebuilt.Add(int64(fetched) * block.Size)
+		return timeFor(fetched, n.RebuildRate)
+	})
+	if err != nil || !slices.Contains(e.Filling, n.ID()) {
+		return err
+	}
+	e.Filling = without(e.Filling, n.ID())
+	e.Replicas = append(slices.Clone(e.Replicas), n.ID())
+	return n.DB.ReplaceExtent(ctx, e)
+}
+
+func without(disks []slot.DiskID, id slot.DiskID) []slot.DiskID {
+	return slices.DeleteFunc(slices.Clone(disks), func(d slot.DiskID) bool { return d == id })
+}
+
+func timeFor(slots int, rate int64) time.Duration {
+	return time.Duration(int64(slots) * block.Size * int64(time.Second) / rate)
+}
+
+// repair reads the disk's copy of a sealed extent, and fetches from the others
+// whatever is absent or damaged. Each chunk takes at least as long as pace says.
+func (n *Node) repair(ctx context.Context, e meta.Extent, pace func(read, fetched int) time.Duration) (fetched int, err error) {
+	if err := n.disk.Create(ctx, e.ID, true, func() error { return nil }); err != nil {
+		return 0, err
+	}
+	all := slot.Batch{Tags: make([]byte, slot.PerCall*slot.TagSize), Data: call.Heap{}.Get(call.MaxBulk)}
+	defer call.Heap{}.Put(all.Data)
+	lost := 0
+	for span := range peers.Chunks(e.ID, 0, e.Length) {
+		start, b := time.Now(), all.Slice(0, span.Count)
+		if err := n.disk.Read(span.Place, b, true); err != nil {
+			return fetched, n.unlessDropped(e.ID, err)
+		}
+		bad := slices.DeleteFunc(peers.Places(span), func(at slot.Place) bool { return b.Valid(int(at-span.Place), at) })
+		got, err := n.pool.Restore(ctx, without(e.Replicas, n.ID()), bad, n.disk.Mend)
+		if err != nil && !errors.Is(err, peers.ErrDamaged) {
+			return fetched, n.unlessDropped(e.ID, err)
+		}
+		fetched, lost = fetched+got, lost+len(bad)-got
+		if !wait.For(ctx, pace(span.Count, got)-time.Since(start)) {
+			return fetched, ctx.Err()
+		}
+	}
+	if n.noteLost(e.ID, lost); lost > 0 {
+		n.Logger.Error("blocks are damaged in every copy", "extent", e.ID, "blocks", lost)
+	}
+	return fetched, n.unlessDropped(e.ID, n.disk.Settle(e.ID, e.Length))
+}
+
+// unlessDropped turns the failure of work that is no longer wanted into ErrChanged.
+func (n *Node) unlessDropped(id slot.ExtentID, err error) error {
+	if e, _ := n.DB.Extent(id); err != nil && !errors.Is(err, disk.ErrFailed) && !e.On(n.ID()) {
+		return meta.ErrChanged
+	}
+	return err
+}
+
+func (n *Node) noteLost(id slot.ExtentID, slots int) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.lost[id] = slots; slots == 0 {
+		delete(n.lost, id)
+	}
+}
+
+func (n *Node) lostIn(id slot.ExtentID) int {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.lost[id]
+}

@@ -1,0 +1,193 @@
+package volume
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/farwire/farwire/internal/store/block"
+	"github.com/farwire/farwire/internal/store/index"
+	"github.com/farwire/farwire/internal/store/meta"
+	"github.com/farwire/farwire/internal/store/peers"
+	"github.com/farwire/farwire/internal/store/slot"
+)
+
+// policy says how much garbage is borne: a part of what is live, and some more.
+type policy struct {
+	part    int // as in a quarter
+	extents int
+	slots   int
+}
+
+var (
+	whileBusy = policy{part: 1, extents: 2}
+	whileIdle = policy{part: 4, slots: 64}
+	whileFull = policy{part: 16, slots: 16}
+)
+
+const (
+	// An extent's record and files count as this much garbage, so that tiny ones merge.
+	extentOverhead = 4
+	// How long nodes may take to delete what a checkpoint has let go.
+	freeingTime = 3 * time.Second
+)
+
+type holding struct {
+	id            slot.ExtentID
+	live, garbage int
+}
+
+// holdings lists the extents that only this volume keeps.
+func (t *tidier) holdings() (held []holding) {
+	v, id := t.v, t.v.writer.Volume.ID
+	v.db.View(func(s *meta.State) {
+		pinned, usage := s.Pinned(id), s.Roots[id].Usage
+		for _, e := range s.Extents {
+			if !pinned[e.ID] && (usage[e.ID] > 0 || e.Volume == id && s.InLog(e)) {
+				held = append(held, holding{id: e.ID, garbage: e.Length})
+			}
+		}
+	})
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	for i := range held {
+		h := &held[i]
+		if h.id == v.log.open.id {
+			h.garbage = v.log.open.acknowledged
+		}
+		h.live = v.index.Needs(h.id)
+		h.garbage = max(h.garbage-h.live, 0) + extentOverhead
+	}
+	return slices.DeleteFunc(held, func(h holding) bool { return h.live > 0 && t.stuck[h.id] })
+}
+
+// victims chooses the extents that free most for least, up to a round's worth.
+// Each round walks the index, so rounds grow with the volume.
+func (t *tidier) victims(p policy) map[slot.ExtentID]bool {
+	held := t.holdings()
+	var live, garbage, moving int
+	for _, h := range held {
+		live, garbage = live+h.live, garbage+h.garbage
+	}
+	borne := live/p.part + p.extents*t.v.ExtentSlots + min(p.slots, t.v.ExtentSlots)
+	if garbage <= borne {
+		return nil
+	}
+	slices.SortFunc(held, func(a, b holding) int {
+		return cmp.Or(cmp.Compare(int64(a.live)*int64(b.garbage), int64(b.live)*int64(a.garbage)), cmp.Compare(a.id, b.id))
+	})
+	budget := max(t.v.ExtentSlots, live/16)
+	if p == whileFull {
+		budget = 1
+	}
+	victims := map[slot.ExtentID]bool{}
+	for _, h := range held {
+		if h.live > 0 && (moving >= budget || garbage <= borne/2 || h.garbage*p.part < h.live) {
+			break
+		}
+		victims[h.id], moving, garbage = true, moving+h.live, garbage-h.garbage
+	}
+	return victims
+}
+
+// mayFreeSpace reports whether collection has made room or is about to.
+func (t *tidier) mayFreeSpace() bool {
+	at := time.Duration(t.collected.Load())
+	return at > 0 && time.Since(t.born)-at < freeingTime || len(t.victims(whileFull)) > 0
+}
+
+// collect does one round, if the policy calls for one: it moves what is live in
+// the victims through the log, and lets them go with a checkpoint.
+func (t *tidier) collect(p policy) (collected bool, err error) {
+	v := t.v
+	if at := time.Duration(t.collected.Load()); p == whileFull && at > 0 && time.Since(t.born)-at < freeingTime/6 {
+		return false, nil // the last round's room is not there yet
+	}
+	victims := t.victims(p)
+	if len(victims) == 0 {
+		return false, nil
+	}
+	v.mu.Lock()
+	open := v.log.open.id
+	v.mu.Unlock()
+	if victims[open] {
+		if err := v.log.seal(v.ctx); err != nil {
+			return false, err
+		}
+	}
+	for next := int64(0); next < index.Blocks; {
+		var runs []index.Run
+		v.mu.Lock()
+		if needed := func(id slot.ExtentID) bool { return v.index.Needs(id) > 0 }; anyKey(victims, needed) {
+			runs, next = v.index.Evict(victims, next)
+		} else {
+			next = index.Blocks
+		}
+		v.mu.Unlock()
+		if err := t.moveAll(runs); err != nil {
+			return false, err
+		}
+	}
+	t.collected.Store(int64(time.Since(t.born)) + 1)
+	err = t.save()
+	t.collected.Store(int64(time.Since(t.born)) + 1)
+	return true, err
+}
+
+func anyKey[K comparable](set map[K]bool, test func(K) bool) bool {
+	for k := range set {
+		if test(k) {
+			return true
+		}
+	}
+	return false
+}
+
+func (t *tidier) moveAll(runs []index.Run) error {
+	for len(runs) > 0 {
+		var changes []change
+		var places []slot.Place
+		for len(runs) > 0 && len(places) < slot.PerCall {
+			run := &runs[0]
+			n := min(int(run.Count), slot.PerCall-len(places))
+			changes = append(changes, change{kind: slot.Data, Range: slot.Range{First: run.First, Count: int64(n)}, conditional: true, expect: run.Place})
+			places = append(places, peers.Places(slot.Span{Place: run.Place, Count: n})...)
+			if run.First, run.Count, run.Place = run.First+int64(n), run.Count-int64(n), run.Place.Plus(n); run.Count == 0 {
+				runs = runs[1:]
+			}
+		}
+		if err := t.move(changes, places); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// move leaves blocks that have changed meanwhile, or are damaged, for another round.
+func (t *tidier) move(changes []change, places []slot.Place) error {
+	v := t.v
+	b := slot.Batch{Tags: make([]byte, len(places)*slot.TagSize), Data: v.Get(len(places) * block.Size)}
+	defer v.Put(b.Data)
+	if err := v.fetch(places, b); errors.Is(err, peers.ErrDamaged) {
+		v.Logger.Error("garbage collection passes over damage", "cause", err)
+		v.mu.Lock()
+		defer v.mu.Unlock()
+		for _, at := range places {
+			t.stuck[at.Extent()] = true
+		}
+		return nil
+	} else if err != nil {
+		return err
+	}
+	for i, next := 0, 0; i < len(changes); i++ {
+		c := &changes[i]
+		c.data, c.deadline = b.Slice(next, int(c.Count)).Data, v.deadline()
+		next += int(c.Count)
+	}
+	v.Stats.MovedBytes.Add(int64(len(b.Data)))
+	if err := v.log.commit(changes...); !errors.Is(err, errStale) {
+		return err
+	}
+	return nil
+}
