@@ -44,8 +44,11 @@ func Serve(ctx context.Context, ln net.Listener, h Handler) error {
 
 // hangUp closes conn without waiting for a peer that may be dead.
 func hangUp(conn net.Conn) {
-	_ = conn.SetDeadline(time.Unix(1, 0)) // fails only if it is closed already
-	conn.Close()
+	if stream, ok := conn.(interface{ Abort() }); ok {
+		stream.Abort()
+	} else {
+		conn.Close()
+	}
 }
 
 // worker handles one call at a time. It keeps its goroutine, whose stack has grown.

@@ -79,6 +79,9 @@ func makeDurably(path string) error {
 	return parent.Sync()
 }
 
+// Peek returns a directory without making or locking it, for ReadLabel alone.
+func Peek(path string) Dir { return &OSDir{path: path} }
+
 // Close releases the lock.
 func (d *OSDir) Close() error { return d.dir.Close() }
 

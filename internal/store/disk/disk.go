@@ -74,7 +74,7 @@ func Open(dir Dir, cluster string, capacity int64) (*Disk, error) {
 	case label.Cluster != cluster:
 		err = fmt.Errorf("%w: it belongs to cluster %s, and etcd holds cluster %s; check --etcd and --dir", ErrRefused, label.Cluster, cluster)
 	case label.Failure != "":
-		err = fmt.Errorf("%w: its disk has failed (%s); replace the disk, or empty the directory", ErrRefused, label.Failure)
+		err = fmt.Errorf("%w (%s); replace the disk, or empty the directory", ErrFailed, label.Failure)
 	}
 	if err != nil {
 		return nil, err

@@ -76,7 +76,7 @@ func Open(c Config) (*Node, error) {
 		return nil, fmt.Errorf("%w: it holds extent %d, which etcd has yet to give out; etcd has lost data or was restored from a backup", disk.ErrRefused, held[len(held)-1])
 	}
 	if record, _ := c.DB.Disk(d.ID()); record.Failure != "" {
-		return nil, fmt.Errorf("%w: %s; replace the disk, or empty the directory", disk.ErrRefused, record.Failure)
+		return nil, fmt.Errorf("%s; replace the disk, or empty the directory", record.Failure)
 	}
 	return &Node{Config: c, disk: d, pool: peers.Back(c.DB, c.Back), lost: map[slot.ExtentID]int{}}, nil
 }

@@ -199,7 +199,7 @@ func (p *placer) choose() (openExtent, error) {
 		chosen, err = p.pick(usable, least)
 	}
 	if len(chosen) < least {
-		need := fmt.Errorf("writing needs nodes in %d failure domains, and %d can be used", least, len(chosen))
+		need := fmt.Errorf("too few nodes: writing needs %d in different failure domains, and %d can be used", least, len(chosen))
 		return openExtent{}, errors.Join(need, err)
 	}
 	next := openExtent{limit: p.volume.ExtentSlots}
