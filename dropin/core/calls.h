@@ -12,7 +12,6 @@
 #include <semaphore.h>
 
 #define FW_DEVICE_NAME "farwire0"
-#define FW_DEVICE_INDEX 0
 #define FW_PORT 1
 #define FW_COMP_VECTORS 16
 

@@ -129,10 +129,10 @@ func kernelGID(addr netip.Addr) [16]C.__u8 {
 func (c *cmCall) queryRoute() error {
 	a := decode[C.struct_rdma_ucm_query](c)
 	return c.withID(a.id, func(id *cmID) error {
-		const exactly = 2
-		r := &C.struct_rdma_ucm_query_route_resp{src_addr: sockaddr(id.local), dst_addr: sockaddr(id.remote)}
+		const exactly, noIndex = 2, 1<<32 - 1
+		r := &C.struct_rdma_ucm_query_route_resp{src_addr: sockaddr(id.local), dst_addr: sockaddr(id.remote), ibdev_index: noIndex}
 		if specific(id.local.Addr()).IsValid() {
-			r.node_guid, r.ibdev_index, r.port_num = C.__u64(guid), C.FW_DEVICE_INDEX, C.FW_PORT
+			r.node_guid, r.port_num = C.__u64(guid), C.FW_PORT
 			r.ib_route[0] = C.struct_ib_user_path_rec{
 				sgid: kernelGID(id.local.Addr()), dgid: kernelGID(id.remote.Addr()), pkey: defaultPKey,
 				mtu: C.__u32(mtuCode(id.peer.MTU)), mtu_selector: exactly, rate: C.IBV_RATE_100_GBPS, rate_selector: exactly,

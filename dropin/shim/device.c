@@ -61,9 +61,10 @@ __be64 ibv_get_device_guid(struct ibv_device *device)
 	return device_guid();
 }
 
+/* With an index, UCX would ask the kernel about the device. */
 int ibv_get_device_index(struct ibv_device *device)
 {
-	return FW_DEVICE_INDEX;
+	return -1;
 }
 
 /* The program's structure may be older or newer than the one we were built with. */
