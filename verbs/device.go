@@ -42,7 +42,8 @@ type Limits struct {
 	// The largest message and memory region, in bytes.
 	MaxMessage, MaxRegion uint64
 	// Which optional services the device has. All have RC.
-	UC, UD, Atomics bool
+	// Flush stands for Atomic Write too.
+	UC, UD, Atomics, Flush, Verify bool
 }
 
 func exportInfo(info device.Info) Info {

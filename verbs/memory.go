@@ -39,6 +39,9 @@ const (
 	RemoteRead   = Access(rdma.RemoteRead)   // peers may Read
 	RemoteAtomic = Access(rdma.RemoteAtomic) // peers may use atomics; an MR needs LocalWrite too
 	WindowBind   = Access(rdma.WindowBind)   // memory windows may be bound to the region
+	// Peers may Flush with [FlushVisible], or with [FlushPersistent].
+	RemoteFlushVisible    = Access(rdma.RemoteFlushVisible)
+	RemoteFlushPersistent = Access(rdma.RemoteFlushPersistent)
 	// OnDemand lets the region span addresses that are not mapped, or not yet.
 	// A request that names such an address fails. Each request is slower.
 	OnDemand = Access(rdma.OnDemand)
@@ -98,7 +101,7 @@ func (pd *PD) newMR(mr *MR, size int, access Access, build func() (device.MR, er
 }
 
 func (pd *PD) checkRegion(size int, base uint64, access Access) error {
-	const known = LocalWrite | Access(rdma.RemoteAccess) | WindowBind | OnDemand
+	const known = LocalWrite | Access(rdma.RemoteAccess|rdma.FlushAccess) | WindowBind | OnDemand
 	if access&^known != 0 {
 		return rdma.Errorf(ErrInvalid, "access is %#x; allowed: the bits of %#x", uint32(access), uint32(known))
 	}
@@ -161,8 +164,8 @@ type Span struct {
 // Remote is a range of a peer's memory, and the key that opens it.
 type Remote struct {
 	Addr uint64
-	// Length tells the program how much it may use. Work requests ignore it:
-	// their local buffers give the length.
+	// Length tells the program how much it may use. It is the range of a Flush
+	// or Verify; for other requests, the local buffers give the length.
 	Length uint64
 	Key    uint32
 }

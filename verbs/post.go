@@ -87,6 +87,10 @@ func (qp *QP) convertSend(b *batch, from *SendWR, to *rdma.SendWR) (err error) {
 		to.SwapAdd, to.Compare = from.Swap, from.Compare
 	case OpFetchAdd:
 		to.SwapAdd, to.Compare = from.Add, 0
+	case OpAtomicWrite:
+		to.SwapAdd = from.Swap
+	case OpFlush, OpVerify:
+		b.convertRanged(from, to)
 	case OpBind:
 		if from.Bind != nil {
 			b.bindings = append(b.bindings, rdma.Binding{})

@@ -18,6 +18,9 @@ const (
 	OpRead            = Op(rdma.OpRead)            // from Remote
 	OpCompareSwap     = Op(rdma.OpCompareSwap)     // on the aligned word at Remote; the old value lands in Local
 	OpFetchAdd        = Op(rdma.OpFetchAdd)        // likewise
+	OpFlush           = Op(rdma.OpFlush)           // waits until earlier Writes to Remote are as Flush says
+	OpAtomicWrite     = Op(rdma.OpAtomicWrite)     // stores Swap in the aligned word at Remote, untorn
+	OpVerify          = Op(rdma.OpVerify)          // hashes Remote into Local; needs RemoteRead and extended mode
 	OpLocalInvalidate = Op(rdma.OpLocalInvalidate) // revokes the local key InvalidateKey
 	OpBind            = Op(rdma.OpBind)            // binds a memory window
 	OpRecv            = Op(rdma.OpRecv)            // in completions: a Send arrived
@@ -57,6 +60,12 @@ type SendWR struct {
 	Compare, Swap uint64 // for OpCompareSwap; words are in each host's byte order
 	Add           uint64 // for OpFetchAdd
 
+	// Nothing posted after a Flush or Verify takes effect until that has
+	// succeeded, if the peer is Farwire. Other peers promise this only for an
+	// Atomic Write.
+	Flush  FlushMode
+	Expect *[HashSize]byte // if set, a Verify that finds another hash fails
+
 	To   Destination // for a UD QP
 	Bind *Binding    // for OpBind
 }
@@ -77,8 +86,8 @@ type RecvWR struct {
 // GRHSize is the length of the network header that starts each UD receive buffer.
 const GRHSize = rdma.GRHSize
 
-// Status is the outcome of a work request. The numbers are those of libibverbs,
-// so a real NIC may give others.
+// Status is the outcome of a work request. The numbers are those of libibverbs
+// where it has one, so a real NIC may give others.
 type Status uint8
 
 const (
@@ -96,6 +105,7 @@ const (
 	StatusRetryExceeded    = Status(rdma.StatusRetryExceeded)    // the peer did not answer
 	StatusRNRRetryExceeded = Status(rdma.StatusRNRRetryExceeded) // the peer posted no receive in time
 	StatusGeneral          = Status(rdma.StatusGeneral)          // any other fault
+	StatusMismatch         = Status(rdma.StatusMismatch)         // a Verify did not find the hash it expected
 )
 
 func (s Status) String() string { return rdma.Status(s).String() }

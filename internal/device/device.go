@@ -68,6 +68,12 @@ type PD interface {
 	Close() error
 }
 
+// DurablePD is a PD that can serve persistent Flushes by calling the program. Its
+// Register and Alloc apply rdma.CheckVolatile. See package durable.
+type DurablePD interface {
+	RegisterDurable(buf []byte, access rdma.Access, sync func(offset, length int) error, quick bool) (MR, error)
+}
+
 // MR is a memory region. Close fails with rdma.ErrBusy while a window is bound
 // to it; once it has succeeded, nothing touches the memory.
 type MR interface {

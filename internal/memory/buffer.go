@@ -123,8 +123,8 @@ func PlaceLast(to, from []byte) {
 	binary.NativeEndian.PutUint64(to[n-8:], binary.NativeEndian.Uint64(from[n-8:]))
 }
 
-// Atomic applies a compare-and-swap or fetch-and-add to eight bytes and returns
-// their old value. It is atomic against the program's own atomics too, unless
+// Atomic applies a compare-and-swap, fetch-and-add or Atomic Write to eight bytes
+// and returns their old value. It is atomic against the program's own atomics too, unless
 // the memory was registered at an address that misaligns it.
 func Atomic(word []byte, op rdma.Op, swapAdd, compare uint64) uint64 {
 	apply := func(old uint64) uint64 {
@@ -136,7 +136,7 @@ func Atomic(word []byte, op rdma.Op, swapAdd, compare uint64) uint64 {
 	address := unsafe.Pointer(&word[:8][0])
 	if uintptr(address)%8 != 0 {
 		old := binary.NativeEndian.Uint64(word)
-		if op == rdma.OpFetchAdd || old == compare {
+		if op != rdma.OpCompareSwap || old == compare {
 			binary.NativeEndian.PutUint64(word, apply(old))
 		}
 		return old

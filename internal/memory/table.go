@@ -23,17 +23,18 @@ var (
 
 // Region is what a key opens: a memory region, or a window on one.
 type Region struct {
-	data       []byte
-	base       uint64
-	domain     Domain
-	key        uint32
-	access     rdma.Access
-	generation uint32 // changes when the key is revoked, which kills its Buffers
-	open       bool
-	windowType int     // 0 for a memory region
-	parent     *Region // of a bound window
-	boundQP    any     // of a bound type 2 window
-	windows    int     // bound to this region
+	data         []byte
+	base         uint64
+	domain       Domain
+	key          uint32
+	access       rdma.Access
+	generation   uint32 // changes when the key is revoked, which kills its Buffers
+	open         bool
+	windowType   int     // 0 for a memory region
+	parent       *Region // of a bound window
+	parentOffset int
+	boundQP      any // of a bound type 2 window
+	windows      int // bound to this region
 
 	// Owner is the back end's own record of a memory region.
 	Owner any
@@ -142,6 +143,24 @@ func (t *Table) Remote(domain Domain, qp any, key uint32, addr uint64, length ui
 	return t.buffer(r, addr, uint64(length), need)
 }
 
+// Extent is Remote for a Flush: it always checks the key, may cover all that the
+// key opens, and gives the range in the memory region even through a window.
+func (t *Table) Extent(domain Domain, qp any, key uint32, addr uint64, length uint32, whole bool, need rdma.Access) (Buffer, error) {
+	r := t.find(&t.lastRemote, domain, key)
+	if r == nil || r.windowType == 2 && r.boundQP != qp {
+		return Buffer{}, ErrUnknownKey
+	}
+	size := uint64(length)
+	if whole {
+		addr, size = r.base, uint64(len(r.data))
+	}
+	b, err := r.buffer(addr, size, need)
+	if err == nil && r.parent != nil {
+		b.region, b.offset, b.generation = r.parent, b.offset+r.parentOffset, r.parent.generation
+	}
+	return b, err
+}
+
 // Local checks the spans of a work request, and stores them in list.
 func (t *Table) Local(list *List, domain Domain, spans []rdma.Span, need rdma.Access) error {
 	list.Reset()
@@ -163,17 +182,23 @@ func (t *Table) Local(list *List, domain Domain, spans []rdma.Span, need rdma.Ac
 	return nil
 }
 
+// buffer checks a range that is about to be touched.
 func (t *Table) buffer(r *Region, addr, length uint64, need rdma.Access) (Buffer, error) {
+	const writes = rdma.LocalWrite | rdma.RemoteWrite | rdma.RemoteAtomic
+	b, err := r.buffer(addr, length, need)
+	if err == nil && r.access&rdma.OnDemand != 0 && t.Probe != nil && !t.Probe(r.data[b.offset:][:length], need&writes != 0) {
+		return Buffer{}, ErrUnmapped
+	}
+	return b, err
+}
+
+func (r *Region) buffer(addr, length uint64, need rdma.Access) (Buffer, error) {
 	if r.access&need != need {
 		return Buffer{}, ErrRights
 	}
 	offset, size := addr-r.base, uint64(len(r.data))
 	if addr < r.base || offset > size || length > size-offset {
 		return Buffer{}, ErrRange
-	}
-	const writes = rdma.LocalWrite | rdma.RemoteWrite | rdma.RemoteAtomic
-	if r.access&rdma.OnDemand != 0 && t.Probe != nil && !t.Probe(r.data[offset:][:length], need&writes != 0) {
-		return Buffer{}, ErrUnmapped
 	}
 	return Buffer{region: r, offset: int(offset), length: int(length), generation: r.generation}, nil
 }

@@ -20,8 +20,8 @@ func (t *Table) Bind(domain Domain, qp any, window, region *Region, b *rdma.Bind
 		return errors.New("the window is closed or of another protection domain")
 	case b.Key>>8 != window.key>>8:
 		return errors.New("the new key may differ from the window's only in its low 8 bits")
-	case b.Access&^rdma.RemoteAccess != 0:
-		return fmt.Errorf("access is %#x; a window takes only the remote rights, %#x", b.Access, rdma.RemoteAccess)
+	case b.Access&^(rdma.RemoteAccess|rdma.FlushAccess) != 0:
+		return fmt.Errorf("access is %#x; a window takes only the remote rights, %#x", b.Access, rdma.RemoteAccess|rdma.FlushAccess)
 	case window.windowType == 2 && window.open:
 		return errors.New("a type 2 window must be invalidated before it is bound again")
 	case window.windowType == 2 && b.Length == 0:
@@ -37,7 +37,7 @@ func (t *Table) Bind(domain Domain, qp any, window, region *Region, b *rdma.Bind
 	if region == nil || !region.open || region.domain != domain {
 		return errors.New("the region is closed or of another protection domain")
 	}
-	need := rdma.WindowBind
+	need := rdma.WindowBind | b.Access&rdma.RemoteFlushPersistent
 	if b.Access&(rdma.RemoteWrite|rdma.RemoteAtomic) != 0 {
 		need |= rdma.LocalWrite
 	}
@@ -48,6 +48,8 @@ func (t *Table) Bind(domain Domain, qp any, window, region *Region, b *rdma.Bind
 	window.revoke()
 	window.data, _ = target.Bytes()
 	window.base, window.key, window.access, window.parent, window.open = b.Base, b.Key, b.Access, region, true
+	window.access |= region.access & rdma.OnDemand
+	window.parentOffset = target.offset
 	region.windows++
 	if window.windowType == 2 {
 		window.boundQP = qp

@@ -96,7 +96,7 @@ type QPAttr struct {
 func DefaultAttr(limits *Limits, firstPSN uint32) QPAttr {
 	reads := min(limits.MaxReads, 16)
 	return QPAttr{
-		Access: RemoteAccess, SendPSN: firstPSN & Max24, Retries: MaxRetries, RNRRetries: MaxRetries,
+		Access: limits.qpAccess(), SendPSN: firstPSN & Max24, Retries: MaxRetries, RNRRetries: MaxRetries,
 		RNRDelay: 640 * time.Microsecond, MaxReads: reads, MaxPeerReads: limits.MaxReads,
 	}
 }
@@ -117,7 +117,15 @@ type Limits struct {
 	MaxSendSpans, MaxRecvSpans, MaxInline int
 	MaxReads, MaxMTU                      int
 	MaxMessage, MaxRegion                 uint64
-	UC, UD, Atomics                       bool
+	UC, UD, Atomics, Flush, Verify        bool
+}
+
+// qpAccess returns every right that a QP of the device can serve.
+func (l *Limits) qpAccess() Access {
+	if l.Flush {
+		return RemoteAccess | FlushAccess
+	}
+	return RemoteAccess
 }
 
 // QPStats is a snapshot of one QP.

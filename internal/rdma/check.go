@@ -50,8 +50,8 @@ func CheckModify(kind QPType, from, to *QPAttr, limits *Limits) error {
 	switch {
 	case err != nil:
 		return err
-	case to.Access&^RemoteAccess != 0:
-		return Errorf(ErrInvalid, "Access is %#x; allowed: the remote rights, %#x", to.Access, RemoteAccess)
+	case to.Access&^limits.qpAccess() != 0:
+		return Errorf(ErrInvalid, "Access is %#x; allowed: the remote rights, %#x", to.Access, limits.qpAccess())
 	case to.MTU != 0 && (to.MTU < 256 || to.MTU > limits.MaxMTU || to.MTU&(to.MTU-1) != 0):
 		return Errorf(ErrInvalid, "MTU is %d; allowed: a power of two from 256 to %d, or 0 for the path's own", to.MTU, limits.MaxMTU)
 	case to.State == StateRTR && kind != UD && !to.Path.Peer.Addr().IsValid() && to.Path.LID == 0:
@@ -127,8 +127,37 @@ func checkRareSend(wr *SendWR, kind QPType, limits *Limits) error {
 		return Errorf(errors.ErrUnsupported, "this device has no atomic operations")
 	case wr.Op.IsAtomic() && wr.Length != 8:
 		return Errorf(ErrInvalid, "the local buffer of a %v is %d bytes; allowed: 8", wr.Op, wr.Length)
+	case wr.Op >= OpFlush && wr.Op <= OpVerify:
+		return checkPersistence(wr, limits)
 	case wr.Op == OpBind && wr.Bind == nil:
 		return Errorf(ErrInvalid, "Bind is nil; a bind request needs a window and a range")
+	}
+	return nil
+}
+
+func checkPersistence(wr *SendWR, limits *Limits) error {
+	supported, want := limits.Flush, uint32(0)
+	if wr.Op == OpVerify {
+		supported, want = limits.Verify, HashSize
+	}
+	const placements = FlushVisible | FlushPersistent
+	switch {
+	case !supported:
+		return Errorf(errors.ErrUnsupported, "this device has no %v", wr.Op)
+	case wr.Length != want:
+		return Errorf(ErrInvalid, "the local buffer of a %v is %d bytes; allowed: %d", wr.Op, wr.Length, want)
+	case wr.Op == OpAtomicWrite:
+		return nil
+	case wr.Op == OpFlush && (wr.Imm&placements == 0 || wr.Imm&^(placements|FlushWholeRegion) != 0):
+		return Errorf(ErrInvalid, "Flush is %#x; allowed: FlushVisible, FlushPersistent or both, with or without FlushWholeRegion", wr.Imm)
+	}
+	return CheckRange("Remote.Length (see MaxMessage)", uint64(wr.RLength), 0, limits.MaxMessage)
+}
+
+// CheckVolatile refuses rights that memory with no way to sync it cannot honour.
+func CheckVolatile(access Access) error {
+	if access&RemoteFlushPersistent != 0 {
+		return Errorf(errors.ErrUnsupported, "RemoteFlushPersistent is not for volatile memory; use RegisterDurable")
 	}
 	return nil
 }

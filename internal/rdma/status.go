@@ -5,7 +5,7 @@ import (
 	"fmt"
 )
 
-// Status is the outcome of a work request. The numbers are those of libibverbs.
+// Status is the outcome of a work request. The numbers below 128 are those of libibverbs.
 type Status uint8
 
 // Statuses.
@@ -24,6 +24,7 @@ const (
 	StatusRetryExceeded    Status = 12
 	StatusRNRRetryExceeded Status = 13
 	StatusGeneral          Status = 21
+	StatusMismatch         Status = 128
 )
 
 var statusNames = [...]string{
@@ -41,6 +42,7 @@ var statusNames = [...]string{
 	StatusRetryExceeded:    "retries exceeded",
 	StatusRNRRetryExceeded: "receiver not ready",
 	StatusGeneral:          "device error",
+	StatusMismatch:         "the peer's data has another hash",
 }
 
 func (s Status) String() string { return name(statusNames[:], s, "unknown completion status") }

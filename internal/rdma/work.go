@@ -21,6 +21,9 @@ const (
 	OpRead
 	OpCompareSwap
 	OpFetchAdd
+	OpFlush
+	OpAtomicWrite
+	OpVerify
 	OpLocalInvalidate
 	OpBind
 	OpRecv
@@ -29,7 +32,8 @@ const (
 
 var opNames = [...]string{
 	"Send", "Send with immediate", "Send with invalidate", "Write", "Write with immediate", "Read",
-	"compare-and-swap", "fetch-and-add", "local invalidate", "bind", "receive", "receive of Write with immediate",
+	"compare-and-swap", "fetch-and-add", "Flush", "Atomic Write", "Verify",
+	"local invalidate", "bind", "receive", "receive of Write with immediate",
 }
 
 func (o Op) String() string { return name(opNames[:], o, "operation") }
@@ -45,7 +49,7 @@ func (o Op) IsAtomic() bool { return o == OpCompareSwap || o == OpFetchAdd }
 
 // AwaitsResponse reports whether o needs more than an acknowledgement, and so
 // counts against MaxReads.
-func (o Op) AwaitsResponse() bool { return o == OpRead || o.IsAtomic() }
+func (o Op) AwaitsResponse() bool { return o >= OpRead && o <= OpVerify }
 
 // IsLocal reports whether o sends nothing.
 func (o Op) IsLocal() bool { return o == OpLocalInvalidate || o == OpBind }
@@ -62,9 +66,23 @@ const (
 	WindowBind
 	_
 	OnDemand
+	_
+	RemoteFlushVisible
+	RemoteFlushPersistent
 
 	RemoteAccess = RemoteWrite | RemoteRead | RemoteAtomic
+	FlushAccess  = RemoteFlushVisible | RemoteFlushPersistent
 )
+
+// The modes of a Flush, which are the bits of its header on the wire.
+const (
+	FlushVisible     = 1 << 0
+	FlushPersistent  = 1 << 1
+	FlushWholeRegion = 1 << 4
+)
+
+// HashSize is the length of a Verify's SHA-256 hash.
+const HashSize = 32
 
 // SendFlags modify a send request.
 type SendFlags uint8
@@ -89,14 +107,17 @@ type SendWR struct {
 	ID     uint64
 	Op     Op
 	Flags  SendFlags
-	Imm    uint32 // the immediate value, or the key to invalidate
+	Imm    uint32 // the immediate value, the key to invalidate, or a Flush's mode
 	Length uint32 // of Spans or Inline, whichever is in use
 	RKey   uint32
 	RAddr  uint64
 	Spans  []Span
 	Inline []byte
 
-	SwapAdd, Compare uint64
+	SwapAdd, Compare uint64 // SwapAdd is also an Atomic Write's value
+
+	RLength uint32 // the range of a Flush or Verify
+	Expect  []byte // nil, or the hash that a Verify must find
 
 	AH            any // what the back end's NewAH returned
 	DestQPN, QKey uint32

@@ -138,6 +138,9 @@ func (b *batch) add(h *wire.Header, payload []byte) {
 		id = uint16(b.count)
 	}
 	b.seed.SealCopy(pkt, headerLen, payload, id)
+	if h.Opcode == wire.Flush && b.qp.rxeFlush {
+		b.seed.SealRxeFlush(pkt, id)
+	}
 	b.commit(size)
 }
 

@@ -147,7 +147,9 @@ func (qp *QP) handleNak(now rdma.Time, position uint64, syndrome wire.Syndrome) 
 
 func (qp *QP) waitForReceiver(now rdma.Time, delay time.Duration) {
 	r := &qp.requester
-	if r.rnrTries++; qp.attr.RNRRetries != rdma.MaxRetries && r.rnrTries > qp.attr.RNRRetries {
+	// To a Flush it means that the sync is slow, which is no reason to give up.
+	limited := qp.attr.RNRRetries != rdma.MaxRetries && qp.sends.Front().op != rdma.OpFlush
+	if r.rnrTries++; limited && r.rnrTries > qp.attr.RNRRetries {
 		qp.failNotReady(qp.sends.Head(), delay)
 		return
 	}
@@ -196,6 +198,9 @@ func (qp *QP) checkRequests(now rdma.Time) {
 	if r.acked < r.next && now >= r.resendAt {
 		qp.engine.Counters[Timeouts]++
 		r.backoff, r.mustAsk = min(r.backoff+1, maxBackoff), r.mustAsk || r.unrequested > 0
+		if qp.sends.Front().op == rdma.OpFlush {
+			qp.rxeFlush = !qp.rxeFlush // a peer drops the checksum that it does not use
+		}
 		qp.goBack(now, true)
 	}
 	if r.acked < r.next {

@@ -26,7 +26,7 @@ var Limits = rdma.Limits{
 	MaxSends: 1 << 15, MaxRecvs: 1 << 15, MaxCQEntries: 1 << 22,
 	MaxSendSpans: 32, MaxRecvSpans: 32, MaxInline: 1024,
 	MaxReads: 128, MaxMTU: 4096, MaxMessage: 1 << 31, MaxRegion: 1 << 47,
-	UC: true, UD: true, Atomics: true,
+	UC: true, UD: true, Atomics: true, Flush: true, Verify: true,
 }
 
 // Config is what an Engine is made with.
@@ -51,6 +51,8 @@ type Config struct {
 	Key *secure.Key
 	// Route, if set, lets connections survive a change of this host's address.
 	Route Router
+	// Persist is needed if a region can have RemoteFlushPersistent.
+	Persist Persister
 
 	OnEvent func(rdma.Event)
 	// OnManagement receives what is sent to QP 1, and keeps nothing.
@@ -79,6 +81,7 @@ type Engine struct {
 	pages     pagePool
 	admission admission
 	stalled   map[*queues.RecvQueue][]*QP
+	tickets   uint64
 	mobile    bool
 
 	// Keys holds the device's memory regions and windows.

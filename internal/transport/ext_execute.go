@@ -26,15 +26,14 @@ type recordParser struct {
 type response struct {
 	start, end uint64
 	source     memory.Buffer
-	isWord     bool
-	word       [8]byte
+	result     []byte // in place of source: an atomic's old value, or a hash
 }
 
 // executeRequests returns how many bytes it took, which is fewer than all if it
 // must wait for a receive or has refused a request.
 func (qp *QP) executeRequests(now rdma.Time, data []byte) (taken int) {
 	p := &qp.ext.parser
-	for taken < len(data) && qp.refusal == nil && !p.needsReceive {
+	for taken < len(data) && qp.refusal == nil && !p.needsReceive && (qp.slow == nil || qp.slow.finished) {
 		var n int
 		var refused *refusal
 		if p.remaining == 0 {
@@ -73,13 +72,33 @@ func (qp *QP) takeHeader(now rdma.Time, data []byte) (n int, refused *refusal) {
 		header = p.partial[:]
 	}
 	p.record.Parse(header)
-	if needsReceive(p.record.Opcode.Traits()) && !qp.takeReceive() {
-		p.have = copy(p.partial[:], header[:size-1])
+	switch {
+	case needsReceive(p.record.Opcode.Traits()) && !qp.takeReceive():
 		qp.stall()
-		return n - 1, nil
+	case qp.slow == nil:
+		refused = qp.beginRecord(now, &p.record)
 	}
-	p.have = 0
-	return n, qp.beginRecord(now, &p.record)
+	if qp.slow != nil && qp.slow.finished {
+		refused = qp.endSlowRecord(&p.record)
+	}
+	if p.have = 0; p.needsReceive || qp.slow != nil {
+		// The header's last byte is taken again when the wait is over.
+		p.have, n = copy(p.partial[:], header[:size-1]), n-1
+	}
+	return n, refused
+}
+
+func (qp *QP) endSlowRecord(r *wire.Record) *refusal {
+	s := qp.slow
+	if qp.slow = nil; s.refused != nil || s.hash == nil {
+		return s.refused
+	}
+	sum := s.hash.Sum(nil)
+	if r.Expects && [rdma.HashSize]byte(sum) != r.Hash {
+		return mismatchRefusal
+	}
+	qp.pushResponse(memory.Buffer{}, sum)
+	return nil
 }
 
 func (qp *QP) beginRecord(now rdma.Time, r *wire.Record) *refusal {
@@ -93,7 +112,7 @@ func (qp *QP) beginRecord(now rdma.Time, r *wire.Record) *refusal {
 			return refused
 		}
 	default:
-		return qp.queueResponse(r)
+		return qp.queueResponse(now, r)
 	}
 	if qp.ext.parser.remaining = int(r.Length); r.Length > 0 {
 		return nil
@@ -117,25 +136,37 @@ func (qp *QP) finishRecord(now rdma.Time) *refusal {
 // outstanding, but its reports of finished ones may be lost or overtaken.
 const maxResponses = 4096
 
-func (qp *QP) queueResponse(r *wire.Record) (refused *refusal) {
-	x := qp.ext
-	if qp.attr.MaxPeerReads == 0 || x.responses.Len() >= maxResponses {
+func (qp *QP) queueResponse(now rdma.Time, r *wire.Record) *refusal {
+	if qp.attr.MaxPeerReads == 0 || qp.ext.responses.Len() >= maxResponses {
 		return invalidRequest("more Reads and atomics at once than MaxPeerReads, %d", qp.attr.MaxPeerReads)
 	}
-	res := response{start: x.responseEnd, end: x.responseEnd + uint64(r.Length)}
-	if r.Opcode == wire.ReadRequest {
-		res.source, refused = qp.open(rdma.OpRead, r.RKey, r.Addr, r.Length, rdma.RemoteRead)
-	} else {
-		var original uint64
-		original, refused = qp.runAtomic(atomicOp(r.Opcode), r.RKey, r.Addr, r.SwapAdd, r.Compare)
-		res.isWord, res.end = true, res.start+8
-		binary.BigEndian.PutUint64(res.word[:], original)
+	switch r.Opcode {
+	case wire.Flush:
+		return qp.runFlush(r.RKey, r.Addr, r.Length, r.Imm)
+	case wire.AtomicWrite:
+		return qp.runAtomicWrite(r.RKey, r.Addr, bigEndianView(r.SwapAdd))
+	case wire.Verify:
+		return qp.runVerify(now, r.RKey, r.Addr, r.Length)
+	case wire.ReadRequest:
+		source, refused := qp.open(rdma.OpRead, r.RKey, r.Addr, r.Length, rdma.RemoteRead)
+		if source.Len() > 0 {
+			qp.pushResponse(source, nil)
+		}
+		return refused
 	}
-	if refused == nil && res.end > res.start {
-		*x.responses.Push(), x.responseEnd = res, res.end
-		qp.makeReady()
+	original, refused := qp.runAtomic(atomicOp(r.Opcode), r.RKey, r.Addr, r.SwapAdd, r.Compare)
+	if refused == nil {
+		qp.pushResponse(memory.Buffer{}, binary.BigEndian.AppendUint64(qp.engine.scratch[:0], original))
 	}
 	return refused
+}
+
+func (qp *QP) pushResponse(source memory.Buffer, result []byte) {
+	x := qp.ext
+	res, end := x.responses.Push(), x.responseEnd+uint64(source.Len()+len(result))
+	*res = response{start: x.responseEnd, end: end, source: source, result: append(res.result[:0], result...)}
+	x.responseEnd = end
+	qp.makeReady()
 }
 
 // responseFrom returns the contiguous bytes of the response stream that start at
@@ -150,8 +181,8 @@ func (x *extended) responseFrom(position uint64) (data []byte, end uint64) {
 		}
 	}
 	res := x.responses.At(low)
-	if res.isWord {
-		return res.word[position-res.start:], res.end
+	if len(res.result) > 0 {
+		return res.result[position-res.start:], res.end
 	}
 	if data, ok := res.source.Bytes(); ok {
 		return data[position-res.start:], res.end

@@ -167,7 +167,8 @@ func (qp *QP) oweAck(now rdma.Time, flags wire.ExtFlags) {
 		x.acks.lowest[0] = 0
 		x.paths.acksOwed |= x.paths.scatter(len(qp.engine.config.SourcePorts))
 	}
-	if flags&wire.ExtAckNow != 0 || qp.attr.State == rdma.StateError {
+	// While a Flush is under way, the acknowledgement that matters is the one after it.
+	if flags&wire.ExtAckNow != 0 && qp.slow == nil || qp.attr.State == rdma.StateError {
 		x.acks.urgent = true
 		qp.scheduleAck(now)
 	} else {

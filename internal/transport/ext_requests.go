@@ -17,6 +17,7 @@ var recordOpcodes = [...]wire.Opcode{
 	rdma.OpSend: wire.SendOnly, rdma.OpSendImm: wire.SendOnlyImm, rdma.OpSendInvalidate: wire.SendOnlyInv,
 	rdma.OpWrite: wire.WriteOnly, rdma.OpWriteImm: wire.WriteOnlyImm,
 	rdma.OpRead: wire.ReadRequest, rdma.OpCompareSwap: wire.CompareSwap, rdma.OpFetchAdd: wire.FetchAdd,
+	rdma.OpFlush: wire.Flush, rdma.OpAtomicWrite: wire.AtomicWrite, rdma.OpVerify: wire.Verify,
 }
 
 func (w *sendWQE) headerLen() int { return wire.RecordLen(byte(recordOpcodes[w.op])) }
@@ -26,7 +27,21 @@ func (w *sendWQE) putRecord(b []byte) int {
 		Opcode: recordOpcodes[w.op], Solicited: w.flags&rdma.Solicited != 0, Length: w.length,
 		Addr: w.raddr, RKey: w.rkey, Imm: w.imm, SwapAdd: w.swapAdd, Compare: w.compare,
 	}
+	switch w.op {
+	case rdma.OpFlush, rdma.OpVerify:
+		r.Length, r.Expects = w.rlength, copy(r.Hash[:], w.inline) > 0
+	case rdma.OpAtomicWrite:
+		r.SwapAdd = bigEndianView(w.swapAdd)
+	}
 	return r.Put(b)
+}
+
+// bigEndianView returns the number whose big-endian bytes are those of word in
+// this host's memory. It is its own inverse.
+func bigEndianView(word uint64) uint64 {
+	var b [8]byte
+	binary.NativeEndian.PutUint64(b[:], word)
+	return binary.BigEndian.Uint64(b[:])
 }
 
 // requestsEnd begins requests until the stream reaches want, or no more can

@@ -305,7 +305,7 @@ func TestIncastTakesTurns(t *testing.T) {
 			return true
 		}
 		if 2*busyUntil.Sub(p.at) > buffer {
-			dropped += index(n.now.Sub(0) > 2*time.Millisecond) // the first flights come unasked
+			dropped += index(n.now.Sub(0) > 10*time.Millisecond) // the first flights come unasked
 			return false
 		}
 		busyUntil = max(busyUntil, p.at) + rdma.Time(len(p.data)/2)

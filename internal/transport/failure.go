@@ -89,13 +89,19 @@ func (qp *QP) failRefused(position uint64, syndrome wire.Syndrome) {
 	w, peer := qp.sends.At(index), qp.route.to
 	status, text := rdma.StatusRemoteOperation, "had a fault of its own, such as a bad receive buffer or a full CQ"
 	switch {
+	case syndrome == wire.NakMismatch:
+		status, text = rdma.StatusMismatch, fmt.Sprintf("holds other data at %#x than the expected hash says", w.raddr)
+	case syndrome == wire.NakRemoteOp && w.op == rdma.OpFlush:
+		text = "could not make the range durable: its sync failed"
+	case syndrome == wire.NakRemoteAccess && w.op == rdma.OpFlush:
+		status, text = rdma.StatusRemoteAccess, fmt.Sprintf("refused at %#x: the key or range is wrong, or the region lacks that kind of Flush, as volatile memory does", w.raddr)
 	case syndrome == wire.NakRemoteAccess && w.op == rdma.OpSendInvalidate:
 		status, text = rdma.StatusRemoteAccess, "refused to invalidate the key: it must be that of a type 2 window bound to this connection"
 	case syndrome == wire.NakRemoteAccess:
 		status, text = rdma.StatusRemoteAccess, fmt.Sprintf("refused access at %#x: the key is wrong or revoked, or lacks the range or the right", w.raddr)
 	case syndrome == wire.NakInvalidRequest && w.op.IsSend():
 		status, text = rdma.StatusRemoteInvalid, "found it invalid: its receive buffer is too small, or the MTUs differ"
-	case syndrome == wire.NakInvalidRequest && w.op.IsAtomic():
+	case syndrome == wire.NakInvalidRequest && (w.op.IsAtomic() || w.op == rdma.OpAtomicWrite):
 		status, text = rdma.StatusRemoteInvalid, fmt.Sprintf("found it invalid: the address %#x must be a multiple of 8, and the peer must serve atomics", w.raddr)
 	case syndrome == wire.NakInvalidRequest:
 		status, text = rdma.StatusRemoteInvalid, "found it invalid: it does not serve the operation, or the MTUs or MaxReads differ"

@@ -192,7 +192,11 @@ func (qp *QP) runAtomic(op rdma.Op, key uint32, addr, swapAdd, compare uint64) (
 	if addr%8 != 0 {
 		return 0, invalidRequest("a %v at %#x, which is not a multiple of 8", op, addr)
 	}
-	buffer, r := qp.open(op, key, addr, 8, rdma.RemoteAtomic)
+	need := rdma.RemoteAtomic
+	if op == rdma.OpAtomicWrite {
+		need = rdma.RemoteWrite
+	}
+	buffer, r := qp.open(op, key, addr, 8, need)
 	if r != nil {
 		return 0, r
 	}

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/farwire/farwire/internal/memory"
 	"github.com/farwire/farwire/internal/queues"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/secure"
@@ -65,6 +66,7 @@ type host struct {
 	events []rdma.Event
 	paused bool
 	missed []*packet
+	syncs  []func(error) // that the test has yet to finish
 }
 
 func newNetwork(t testing.TB, seed uint64) *network {
@@ -112,6 +114,10 @@ func (n *network) addHost(config Config) *host {
 	config.OnEvent = func(e rdma.Event) { h.events = append(h.events, e) }
 	config.OnManagement = func(rdma.Time, Meta, []byte) {}
 	config.Route = func(_, _ netip.Addr) (netip.Addr, int, error) { return h.addr.Addr(), n.ipMTU, nil }
+	config.Persist = func(qp *QP, ticket uint64, _ *memory.Region, _, _ int) (bool, error) {
+		h.syncs = append(h.syncs, func(err error) { qp.Resume(n.now, ticket, err) })
+		return false, nil
+	}
 	h.Engine = New(config)
 	n.hosts = append(n.hosts, h)
 	return h
@@ -241,7 +247,7 @@ type end struct {
 	key          uint32
 }
 
-const allAccess = rdma.LocalWrite | rdma.RemoteAccess
+const allAccess = rdma.LocalWrite | rdma.RemoteAccess | rdma.FlushAccess
 
 func (h *host) newEnd(kind rdma.QPType, size int) *end {
 	e := &end{host: h, mem: h.net.randomBytes(size)}

@@ -75,8 +75,11 @@ type qpState struct {
 	replies     bool
 	deliveredAt rdma.Time
 
-	sends     sendQueue
-	inbound   inbound
+	sends   sendQueue
+	inbound inbound
+	slow    *slowRequest
+	// rxeFlush selects Soft-RoCE's odd checksum for our Flushes.
+	rxeFlush  bool
 	refusal   *refusal
 	requester requester
 	responder responder
@@ -342,6 +345,7 @@ func (qp *QP) transmitAnswers(now rdma.Time, b *batch, window int) {
 func (qp *QP) handleTimeout(now rdma.Time) {
 	qp.makeReady()
 	if qp.caps.Type == rdma.RC && qp.attr.State != rdma.StateError {
+		qp.checkVerify(now)
 		qp.checkUnasked(now)
 		qp.checkRequests(now)
 	}

@@ -103,6 +103,9 @@ func (e *Engine) intact(qp *QP, h *wire.Header, pkt []byte) bool {
 		return ok
 	}
 	id, ok := e.flow.check(pkt)
+	if !ok && h.Opcode == wire.Flush {
+		id, ok = e.flow.seed.CheckRxeFlush(pkt, 0)
+	}
 	if !ok || qp == nil || qp.caps.Type == rdma.UD {
 		return ok
 	}
@@ -141,6 +144,9 @@ func (qp *QP) handlePacket(now rdma.Time, m *Meta, h *wire.Header, payload []byt
 	case qp.attr.State == rdma.StateError:
 		qp.answerInError(h)
 		return
+	}
+	if !qp.hasHeard {
+		qp.rxeFlush = !h.MigReq // every NIC sets it
 	}
 	qp.heard(now)
 	if m.TOS&ecnMask == ecnCongestion {

@@ -1,6 +1,8 @@
 package transport
 
 import (
+	"encoding/binary"
+
 	"cmp"
 
 	"github.com/farwire/farwire/internal/memory"
@@ -58,6 +60,10 @@ func (qp *QP) current() *sendWQE {
 		return nil
 	}
 	w := qp.nextToBegin()
+	if w != nil && w.op == rdma.OpVerify {
+		w.fail(rdma.StatusLocalOperation, errVerifyMode)
+		w = qp.nextToBegin()
+	}
 	if w != nil {
 		r.cursor = q.begun
 		q.begin(w, uint64(packetCount(w.length, qp.attr.MTU)))
@@ -224,16 +230,21 @@ func (qp *QP) addReadOrAtomic(b *batch, w *sendWQE, window int) uint64 {
 		Addr: w.raddr + offset, RKey: w.rkey, Length: uint32(min(uint64(w.length)-offset, (end-r.next)*mtu)),
 		SwapAdd: w.swapAdd, Compare: w.compare,
 	}
+	var payload []byte
 	switch w.op {
 	case rdma.OpCompareSwap:
 		h.Opcode = wire.CompareSwap
 	case rdma.OpFetchAdd:
 		h.Opcode = wire.FetchAdd
+	case rdma.OpFlush:
+		h.Opcode, h.FETH, h.Length = wire.Flush, w.imm, w.rlength
+	case rdma.OpAtomicWrite:
+		h.Opcode, h.Length, payload = wire.AtomicWrite, 8, binary.NativeEndian.AppendUint64(qp.engine.scratch[:0], w.swapAdd)
 	}
-	if !b.fits(h.Opcode.PacketLen(0)) {
+	if !b.fits(h.Opcode.PacketLen(len(payload))) {
 		return 0
 	}
-	b.add(&h, nil)
+	b.add(&h, payload)
 	if isNew {
 		*r.readEnds.Push() = end
 	}

@@ -32,6 +32,8 @@ func (qp *QP) handleRequest(now rdma.Time, h *wire.Header, payload []byte) {
 	case distance < 0:
 		counters[Duplicates]++
 		qp.handleDuplicate(h)
+	case qp.slow != nil:
+		qp.deferPacket(h, payload, distance)
 	case distance > 0:
 		counters[OutOfSequence]++
 		if every := qp.engine.config.Tuning.NakInterval; !r.naked || every != 0 && now.Sub(r.nakedAt) >= every {
@@ -41,10 +43,14 @@ func (qp *QP) handleRequest(now rdma.Time, h *wire.Header, payload []byte) {
 	default:
 		r.naked, r.nak = false, 0
 		if refused := qp.execute(now, h, payload); refused != nil {
-			qp.refuse(refused)
-			r.ackDue, r.refused = true, true
+			qp.refuseStandard(refused)
 		}
 	}
+}
+
+func (qp *QP) refuseStandard(refused *refusal) {
+	qp.refuse(refused)
+	qp.responder.ackDue, qp.responder.refused = true, true
 }
 
 func (qp *QP) sendNak(syndrome wire.Syndrome) {
@@ -59,7 +65,7 @@ func (qp *QP) execute(now rdma.Time, h *wire.Header, payload []byte) *refusal {
 		return invalidRequest("%v out of its place in a message", h.Opcode)
 	}
 	if !traits.Has(wire.Send | wire.Write) {
-		return qp.executeWithResponse(h)
+		return qp.executeWithResponse(h, payload)
 	}
 	if needsReceive(traits) && !qp.takeReceive() {
 		qp.sendNak(wire.RNRSyndrome(wire.RNRCode(qp.attr.RNRDelay)))

@@ -1,6 +1,8 @@
 package transport
 
 import (
+	"encoding/binary"
+
 	"github.com/farwire/farwire/internal/memory"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/wire"
@@ -27,7 +29,7 @@ func packetCount(length uint32, mtu int) uint32 {
 	return uint32(max((uint64(length)+uint64(mtu)-1)/uint64(mtu), 1))
 }
 
-func (qp *QP) executeWithResponse(h *wire.Header) (refused *refusal) {
+func (qp *QP) executeWithResponse(h *wire.Header, payload []byte) (refused *refusal) {
 	r := &qp.responder
 	for r.resources.Len() >= max(qp.attr.MaxPeerReads, minResourcesKept) && r.resources.Front().answered {
 		r.resources.Pop()
@@ -36,7 +38,7 @@ func (qp *QP) executeWithResponse(h *wire.Header) (refused *refusal) {
 	if qp.attr.MaxPeerReads == 0 || r.resources.Len() >= Limits.MaxReads {
 		return invalidRequest("more Reads and atomics at once than MaxPeerReads, %d", qp.attr.MaxPeerReads)
 	}
-	res := resource{psn: h.PSN, msn: r.msn + 1, packets: 1}
+	res := resource{psn: h.PSN, packets: 1}
 	switch h.Opcode {
 	case wire.ReadRequest:
 		res.packets = packetCount(h.Length, qp.attr.MTU)
@@ -44,17 +46,28 @@ func (qp *QP) executeWithResponse(h *wire.Header) (refused *refusal) {
 	case wire.CompareSwap, wire.FetchAdd:
 		res.isAtomic = true
 		res.original, refused = qp.runAtomic(atomicOp(h.Opcode), h.RKey, h.Addr, h.SwapAdd, h.Compare)
+	case wire.Flush:
+		refused = qp.runFlush(h.RKey, h.Addr, h.Length, h.FETH)
 	default:
-		refused = invalidRequest("%v, which this device does not serve", h.Opcode)
+		if len(payload) != 8 {
+			return invalidRequest("an Atomic Write of %d bytes", len(payload))
+		}
+		refused = qp.runAtomicWrite(h.RKey, h.Addr, binary.NativeEndian.Uint64(payload))
 	}
-	if refused != nil {
-		return refused
+	if refused == nil && qp.slow == nil {
+		qp.respond(res)
 	}
+	return refused
+}
+
+// respond moves past a request, and queues its response.
+func (qp *QP) respond(res resource) {
+	r := &qp.responder
+	res.msn = r.msn + 1
 	*r.resources.Push() = res
 	r.expected, r.msn = (r.expected+res.packets)&rdma.Max24, res.msn
 	r.ackDue = false // the response acknowledges all before it
 	qp.makeReady()
-	return nil
 }
 
 // repeatResponse answers a duplicate Read or atomic again. A Read may ask for

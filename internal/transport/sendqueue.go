@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"errors"
 	"fmt"
 	"time"
 
@@ -10,19 +11,20 @@ import (
 
 // sendWQE is a posted send request. Retransmissions are rebuilt from it.
 type sendWQE struct {
-	id     uint64
-	op     rdma.Op
-	flags  rdma.SendFlags
-	status rdma.Status // a failure, to be reported when the request is the oldest
-	length uint32
-	imm    uint32
-	rkey   uint32
-	raddr  uint64
+	id      uint64
+	op      rdma.Op
+	flags   rdma.SendFlags
+	status  rdma.Status // a failure, to be reported when the request is the oldest
+	length  uint32
+	imm     uint32
+	rkey    uint32
+	rlength uint32 // the range of a Flush or Verify
+	raddr   uint64
 	// Once begun, the request has the positions [start, end): packets in
 	// standard mode, bytes of the request stream in extended mode.
 	start, end       uint64
 	local            memory.List
-	inline           []byte
+	inline           []byte // or the hash that a Verify expects
 	swapAdd, compare uint64
 	err              error
 	route            *Route // UD
@@ -55,6 +57,8 @@ type sendQueue struct {
 
 var errSendQueueFull = rdma.Errorf(rdma.ErrQueueFull, "the send queue is full; wait for completions, or raise MaxSends")
 
+var errVerifyMode = rdma.Errorf(errors.ErrUnsupported, "Verify needs extended mode, and this connection is in standard mode")
+
 // replyWindow is how soon after a delivery a post counts as a reply to it.
 const replyWindow = 200 * time.Microsecond
 
@@ -74,6 +78,10 @@ func (qp *QP) PostSend(now rdma.Time, wrs []rdma.SendWR) (n int, err error) {
 	for ; n < len(wrs); n++ {
 		if qp.sends.Len() >= qp.caps.MaxSends {
 			err = errSendQueueFull
+			break
+		}
+		if wrs[n].Op == rdma.OpVerify && qp.ext == nil && qp.handshake == nil && qp.attr.State < rdma.StateSQE {
+			err = errVerifyMode
 			break
 		}
 		qp.fillWQE(qp.sends.Push(), &wrs[n])
@@ -98,6 +106,10 @@ func (qp *QP) fillWQE(w *sendWQE, wr *rdma.SendWR) {
 		need = rdma.LocalWrite
 	}
 	switch {
+	case wr.Op == rdma.OpFlush:
+		w.rlength = wr.RLength
+	case wr.Op == rdma.OpVerify:
+		w.rlength, w.inline = wr.RLength, append(w.inline, wr.Expect...)
 	case wr.Op == rdma.OpBind:
 		if w.bind == nil {
 			w.bind = new(rdma.Binding)

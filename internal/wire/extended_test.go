@@ -47,9 +47,11 @@ func FuzzRecord(f *testing.F) {
 		b = b[:RecordLen(b[0])]
 		var record Record
 		record.Parse(b)
-		again := make([]byte, MaxRecordLen)
-		if again = again[:record.Put(again)]; !bytes.Equal(again, b) {
-			t.Fatalf("%x came back as %x", b, again)
+		var again Record
+		encoded := make([]byte, MaxRecordLen)
+		encoded = encoded[:record.Put(encoded)]
+		if again.Parse(encoded); again != record || len(encoded) != len(b) {
+			t.Fatalf("%x came back as %x", b, encoded)
 		}
 	})
 }

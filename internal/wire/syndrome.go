@@ -16,6 +16,8 @@ const (
 	NakInvalidRequest Syndrome = 0x61
 	NakRemoteAccess   Syndrome = 0x62
 	NakRemoteOp       Syndrome = 0x63
+	// NakMismatch is extended mode's own: a Verify found another hash.
+	NakMismatch Syndrome = 0x7f
 )
 
 // NoCredits is the credit code of a responder that does not count receives.

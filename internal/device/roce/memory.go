@@ -2,6 +2,7 @@ package roce
 
 import (
 	"github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/durable"
 	"github.com/farwire/farwire/internal/memory"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/transport"
@@ -46,11 +47,38 @@ func (p *pd) register(buf []byte, base uint64, access rdma.Access) *region {
 
 // Register implements device.PD.
 func (p *pd) Register(buf []byte, base uint64, access rdma.Access) (device.MR, error) {
+	if err := rdma.CheckVolatile(access); err != nil {
+		return nil, err
+	}
 	return p.register(buf, base, access), nil
+}
+
+// RegisterDurable implements device.DurablePD.
+func (p *pd) RegisterDurable(buf []byte, access rdma.Access, sync func(offset, length int) error, quick bool) (device.MR, error) {
+	store := durable.New(sync, quick)
+	r := p.addRegion(func(keys *memory.Table) *memory.Region {
+		entry := keys.Register(p.domain, buf, 0, access)
+		entry.Owner = store
+		return entry
+	})
+	r.free = func() error { store.Wait(); return nil }
+	return r, nil
+}
+
+// persistLocked implements transport.Persister.
+func (d *Device) persistLocked(qp *transport.QP, ticket uint64, r *memory.Region, offset, length int) (bool, error) {
+	return r.Owner.(*durable.Store).Persist(offset, length, func(err error) {
+		d.lock()
+		defer d.sendAndUnlock()
+		qp.Resume(d.now(), ticket, err)
+	})
 }
 
 // Alloc implements device.PD.
 func (p *pd) Alloc(size int, access rdma.Access) (device.MR, []byte, error) {
+	if err := rdma.CheckVolatile(access); err != nil {
+		return nil, nil, err
+	}
 	buf, free, err := allocate(size)
 	if err != nil {
 		return nil, nil, err
@@ -73,6 +101,9 @@ func (r *region) Key() uint32 { return r.key }
 
 // Reregister implements device.Reregisterer.
 func (r *region) Reregister(to device.PD, buf []byte, base uint64, access rdma.Access) error {
+	if err := rdma.CheckVolatile(access); err != nil {
+		return err
+	}
 	r.device.lock()
 	defer r.device.unlock()
 	return r.entry.Reregister(to.(*pd).domain, buf, base, access)
