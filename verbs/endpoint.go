@@ -51,6 +51,9 @@ func (qp *QP) Connect(peer Endpoint, config *ConnConfig) error {
 			return err
 		}
 	}
+	if config != nil && peer.MTU > 0 && config.MTU > peer.MTU {
+		return rdma.Errorf(ErrInvalid, "MTU is %d; allowed: at most %d, which is all that the peer's path carries", config.MTU, peer.MTU)
+	}
 	if peer.MTU > 0 {
 		attr.MTU = min(cmp.Or(attr.MTU, peer.MTU), peer.MTU)
 	}

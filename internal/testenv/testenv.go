@@ -87,3 +87,6 @@ func Seed(t testing.TB) uint64 {
 	t.Logf("FARWIRE_SEED=%d", seed)
 	return seed
 }
+
+// Full reports whether to run tests at sizes that take much time or memory.
+func Full() bool { return os.Getenv("CI") == "true" || os.Getenv("FARWIRE_TEST_FULL") != "" }

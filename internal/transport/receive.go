@@ -84,6 +84,9 @@ func (e *Engine) handlePacket(now rdma.Time, m *Meta, pkt []byte) {
 	case qp == nil:
 		e.Counters[UnknownQP]++
 	default:
+		if !qp.hasHeard {
+			qp.rxeFlush = !wire.HasMigReq(pkt)
+		}
 		qp.handlePacket(now, m, h, payload)
 	}
 }
@@ -144,9 +147,6 @@ func (qp *QP) handlePacket(now rdma.Time, m *Meta, h *wire.Header, payload []byt
 	case qp.attr.State == rdma.StateError:
 		qp.answerInError(h)
 		return
-	}
-	if !qp.hasHeard {
-		qp.rxeFlush = !h.MigReq // every NIC sets it
 	}
 	qp.heard(now)
 	if m.TOS&ecnMask == ecnCongestion {

@@ -63,7 +63,6 @@ type Header struct {
 	Solicited bool
 	AckReq    bool
 	BECN      bool
-	MigReq    bool  // set by Parse only
 	Pad       uint8 // bytes after the payload, 0 to 3: see PadLen
 	PKey      uint16
 	DestQP    uint32 // 24 bits
@@ -89,6 +88,10 @@ type Header struct {
 
 var be = binary.BigEndian
 
+// HasMigReq reports whether a packet that has a BTH sets that bit. NICs do, and
+// Soft-RoCE does not.
+func HasMigReq(pkt []byte) bool { return be.Uint32(pkt)&bitMigReq != 0 }
+
 // PadLen returns the Pad for a payload of n bytes.
 func PadLen(n int) uint8 { return uint8(-n & 3) }
 
@@ -104,7 +107,6 @@ func (h *Header) Parse(pkt []byte) (payload []byte, err error) {
 	op, pad := Opcode(w0>>24), int(w0>>padShift&3)
 	h.Opcode, h.Solicited, h.Pad, h.PKey = op, w0&bitSolicited != 0, uint8(pad), uint16(w0)
 	h.BECN, h.DestQP = w1&bitBECN != 0, w1&low24
-	h.MigReq = w0&bitMigReq != 0
 	h.AckReq, h.PSN = w2&bitAckReq != 0, w2&low24
 
 	traits, start := op.Traits(), op.HeaderLen()
