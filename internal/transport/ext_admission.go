@@ -17,6 +17,52 @@ type admission struct {
 	holders []*QP
 	waiting []*QP
 	sweptAt rdma.Time
+	places  places
+}
+
+// places finds how many should hold a share. Few is best when the processors are
+// the limit, but senders held back by their own paths must send together to fill
+// ours. So while some wait it tries twice or half as many, and keeps what pays.
+type places struct {
+	doublings int // of the least number
+	trial     int // what this period has added to doublings: -1, 0 or 1
+	rest      int // periods until the next trial
+	upward    bool
+	since     rdma.Time
+	bytes     int
+	lastRate  float64
+}
+
+const (
+	placesPeriod = 10 * time.Millisecond
+	placesRest   = 12
+	// The rate must change by this factor for more holders to count as better.
+	placesGain = 1.3
+	leastShare = 8 << 10
+)
+
+func (p *places) update(now rdma.Time, period time.Duration, mayGrow bool) {
+	elapsed := now.Sub(p.since)
+	if elapsed < period {
+		return
+	}
+	rate := float64(p.bytes) / elapsed.Seconds()
+	paid := p.trial > 0 && rate > placesGain*p.lastRate || p.trial < 0 && rate*placesGain > p.lastRate
+	switch {
+	case elapsed > 4*period: // nobody was waiting for most of it
+		*p = places{}
+	case p.trial != 0 && !paid:
+		p.doublings, p.trial, p.rest, p.upward = p.doublings-p.trial, 0, placesRest, p.trial < 0
+	case p.rest > 0:
+		p.rest--
+	case mayGrow && (p.upward || p.doublings == 0):
+		p.doublings, p.trial, p.upward = p.doublings+1, 1, true
+	case p.doublings > 0 && !p.upward:
+		p.doublings, p.trial = p.doublings-1, -1
+	default:
+		p.trial, p.rest, p.upward = 0, placesRest, false
+	}
+	p.since, p.bytes, p.lastRate = now, 0, rate
 }
 
 type turnState uint8
@@ -29,22 +75,25 @@ const (
 
 // turn is a QP's place in the admission.
 type turn struct {
-	state    turnState
-	used     int
-	activeAt rdma.Time
+	state           turnState
+	used            int
+	since, activeAt rdma.Time
 }
 
 const (
 	// initialGrant is the window of a sender that holds no share.
 	initialGrant = 32 << 10
-	minShare     = 64 << 10
-	turnBytes    = 512 << 10
+	minShare     = 256 << 10
+	// A turn lasts this long at least, as a sender that starts cold is slow.
+	turnBytes, turnTime = 512 << 10, 4 * time.Millisecond
 	// A holder that is silent for this long has no use for its share.
 	holderIdle  = 10 * time.Millisecond
 	sweepPeriod = time.Millisecond
 )
 
-func (a *admission) isFull() bool { return len(a.holders) >= max(a.budget/minShare, 1) }
+func (a *admission) isFull() bool {
+	return len(a.holders) >= max(a.budget/minShare, 1)<<a.places.doublings
+}
 
 // window returns what qp's peer may have in flight.
 func (a *admission) window(qp *QP) int {
@@ -74,16 +123,31 @@ func (a *admission) note(now rdma.Time, qp *QP, backlog bool, f *wire.Frames) {
 		a.admit(now, qp)
 	case t.state == turnNone:
 		a.enqueue(qp)
+	case t.state == turnWaiting && !backlog:
+		a.leave(qp)
+		qp.ackSoon()
 	case t.state == turnHolding && f.ChunkCount > 0:
 		t.used, t.activeAt = t.used+f.Chunks[0].Length, now
-		if len(a.waiting) > 0 && (!backlog || t.used >= turnBytes) {
+		a.places.bytes += f.Chunks[0].Length
+		over := t.used >= turnBytes && now.Sub(t.since) >= cmp.Or(qp.engine.config.Tuning.TimerFloor, turnTime)
+		if len(a.waiting) > 0 && (!backlog || over) {
 			if a.leave(qp); backlog {
 				a.enqueue(qp)
 			}
 		}
 	}
-	if now.Sub(a.sweptAt) >= cmp.Or(qp.engine.config.Tuning.TimerFloor, sweepPeriod) {
+	a.refill(now, qp)
+}
+
+// refill passes on the shares that are free.
+func (a *admission) refill(now rdma.Time, qp *QP) {
+	floor := qp.engine.config.Tuning.TimerFloor
+	if now.Sub(a.sweptAt) >= cmp.Or(floor, sweepPeriod) {
 		a.sweep(now)
+		if len(a.waiting) > 0 || a.places.doublings > 0 {
+			period := max(cmp.Or(floor, placesPeriod), 4*qp.ext.recovery.rtt.smoothed)
+			a.places.update(now, period, len(a.waiting) > 0 && a.budget/max(2*len(a.holders), 1) >= leastShare)
+		}
 	}
 	for len(a.waiting) > 0 && !a.isFull() {
 		next := a.waiting[0]
@@ -91,10 +155,13 @@ func (a *admission) note(now rdma.Time, qp *QP, backlog bool, f *wire.Frames) {
 		a.admit(now, next)
 		next.ackSoon()
 	}
+	if len(a.waiting) > 0 {
+		a.waiting[0].wakeAt(now.Add(cmp.Or(floor, holderIdle))) // in case every holder falls silent
+	}
 }
 
 func (a *admission) admit(now rdma.Time, qp *QP) {
-	qp.ext.turn = turn{state: turnHolding, activeAt: now}
+	qp.ext.turn = turn{state: turnHolding, since: now, activeAt: now}
 	a.holders = append(a.holders, qp)
 }
 

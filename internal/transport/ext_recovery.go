@@ -346,6 +346,9 @@ func (qp *QP) checkExtended(now rdma.Time) {
 		qp.detectLoss(now, false)
 	}
 	qp.checkKeepalive(now)
+	if x.turn.state == turnWaiting {
+		qp.engine.admission.refill(now, qp)
+	}
 	if !qp.awaitsPeer() {
 		return
 	}

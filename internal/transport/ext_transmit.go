@@ -180,16 +180,22 @@ func (qp *QP) addPing(d *draft, kind packetKind) {
 	if qp.ext.recovery.probes > 1 {
 		d.flags |= wire.ExtUnheard
 	}
-	if qp.backlog() > 0 {
+	qp.flagBacklog(d)
+}
+
+// flagBacklog asks for a share of the receiver's buffer, if we need one.
+func (qp *QP) flagBacklog(d *draft) {
+	if backlog := qp.backlog(); backlog > 0 && backlog+uint64(qp.ext.recovery.inFlight) > initialGrant {
 		d.flags |= wire.ExtBacklog
 	}
 }
 
-// backlog returns how many bytes of the streams are waiting for their first sending.
+// backlog returns how many bytes of the streams are waiting for their first
+// sending. It looks no further than a first grant.
 func (qp *QP) backlog() uint64 {
 	x := qp.ext
 	requests := x.out[requestStream].next
-	return max(qp.requestsEnd(requests+1), requests) - requests + x.responseEnd - x.out[responseStream].next
+	return max(qp.requestsEnd(requests+initialGrant+1), requests) - requests + x.responseEnd - x.out[responseStream].next
 }
 
 // sendable returns the first range that a stream could send, if there is one.
@@ -252,9 +258,7 @@ func (qp *QP) addBatchOfData(now rdma.Time, b *batch) {
 		if !more || rate != 0 || inFlight+x.trailerLen()+3 >= window || r.unrequested >= min(window/4, granted/4, qp.ackEvery()) {
 			d.flags, r.unrequested = d.flags|wire.ExtAckNow, 0
 		}
-		if qp.backlog() > 0 {
-			d.flags |= wire.ExtBacklog
-		}
+		qp.flagBacklog(&d)
 		qp.seal(now, b, &d)
 	}
 	qp.pacer.sent(now, rate, len(b.Data))

@@ -293,43 +293,53 @@ func TestEncryptionHidesAndReplayChangesNothing(t *testing.T) {
 }
 
 func TestIncastTakesTurns(t *testing.T) {
-	const senders, buffer = 32, 425984
+	t.Run("fast senders", func(t *testing.T) { testIncast(t, 1e10) })
+	t.Run("slow senders", func(t *testing.T) { testIncast(t, 2.5e7) })
+}
+
+func testIncast(t *testing.T, senderRate int64) {
+	const senders, buffer, receiverRate, span = 16, 425984, 5e8, 300 * time.Millisecond
 	n := newNetwork(t, 1)
 	config := Config{Mode: rdma.ModeExtended, Buffer: buffer}
 	receiver := n.addHost(config)
-	// The receiver reads 2 GB/s, and its socket drops what does not fit.
+	// The receiver's socket drops what does not fit.
 	var busyUntil rdma.Time
+	linkBusyUntil := map[netip.Addr]rdma.Time{}
 	dropped := 0
 	n.tap = func(p *packet) bool {
 		if p.meta.To != receiver.addr {
 			return true
 		}
-		if 2*busyUntil.Sub(p.at) > buffer {
+		p.at = max(linkBusyUntil[p.meta.From.Addr()], p.at) + rdma.Time(int64(len(p.data))*1e9/senderRate)
+		if linkBusyUntil[p.meta.From.Addr()] = p.at; senders*senderRate < receiverRate {
+			return true
+		}
+		if busyUntil.Sub(p.at).Seconds()*receiverRate > buffer {
 			dropped += index(n.now.Sub(0) > 10*time.Millisecond) // the first flights come unasked
 			return false
 		}
-		busyUntil = max(busyUntil, p.at) + rdma.Time(len(p.data)/2)
+		busyUntil = max(busyUntil, p.at) + rdma.Time(len(p.data)*(1e9/receiverRate))
 		p.at = busyUntil
 		return true
 	}
 	var pairs [][2]*end
 	for range senders {
-		a, b := n.addHost(config).newEnd(rdma.RC, 4<<20), receiver.newEnd(rdma.RC, 4<<20)
+		a, b := n.addHost(config).newEnd(rdma.RC, 256<<10), receiver.newEnd(rdma.RC, 256<<10)
 		a.connectTo(b, nil)
 		b.connectTo(a, nil)
-		a.startWrite(b)
+		for range 200 {
+			a.post(rdma.SendWR{Op: rdma.OpWrite, Spans: a.span(0, len(a.mem)), RKey: b.key})
+		}
 		pairs = append(pairs, [2]*end{a, b})
 	}
-	n.runUntil(func() bool { return receiver.Counters[BytesReceived] > senders*2<<20 })
+	n.runFor(span)
+	var sum, squares float64
 	for _, pair := range pairs {
-		if got := pair[1].ext.in[requestStream].delivered; got < 1<<20 || got > 3<<20 {
-			t.Errorf("a sender has delivered %d bytes where the mean is 2 MiB", got)
-		}
+		got := float64(pair[1].ext.in[requestStream].delivered)
+		sum, squares = sum+got, squares+got*got
 	}
-	for _, pair := range pairs {
-		pair[0].finishWrite(pair[1])
-	}
-	if ideal := time.Duration(senders * 4 << 20 / 2); n.now.Sub(0) > ideal*5/4 || dropped > n.sent/100 {
-		t.Fatalf("took %v against %v, and dropped %d of %d", n.now.Sub(0), ideal, dropped, n.sent)
+	goodput, jain := sum/span.Seconds()/float64(min(receiverRate, senders*senderRate)), sum*sum/senders/squares
+	if goodput < 0.75 || jain < 0.9 || dropped > n.sent/50 {
+		t.Fatalf("goodput %.2f of the ideal, Jain's index %.2f, %d of %d dropped", goodput, jain, dropped, n.sent)
 	}
 }

@@ -71,7 +71,7 @@ func (d *Device) runBackground() {
 			d.standByLocked(tick)
 			continue
 		}
-		polling, active := r.spinning || r.sleepers > 0 || d.now().Sub(r.drivenAt) < pollingGap, r.polled
+		polling, active := r.spinning || r.yielders > 0 || r.sleepers > 0 || d.now().Sub(r.drivenAt) < pollingGap, r.polled
 		r.polled, r.completed = false, false
 		// A completion is of no use until the program polls, so making it is no help.
 		if moved := d.serveLocked(); polling || active && (!moved || r.completed) {
@@ -128,7 +128,7 @@ func (d *Device) standByLocked(tick *time.Timer) {
 		d.dozeLocked(tick)
 		idle := d.now().Sub(r.drivenAt)
 		r.dormant = r.parked && idle > standByTick
-		driven = r.parked || r.spinning || idle < drivingGap && !r.reliedOn()
+		driven = r.parked || r.spinning || (idle < drivingGap || r.yielders > 0) && !r.reliedOn()
 	}
 	r.standing, r.dormant, r.evidence = false, false, 0
 	if d.closed || r.reliedOn() {

@@ -18,6 +18,7 @@ type roles struct {
 	parkedUntil rdma.Time
 	sleepers    int // waiters that rely on another goroutine to drive
 	armed       int // CQs that do
+	yielders    int // callers of Poll that are letting another thread run
 
 	// expecting is set when a polling program has just answered a message, and so
 	// is likely to get another within microseconds.
@@ -110,7 +111,9 @@ func (c *cq) Poll(out []rdma.Completion) (int, error) {
 	d.roles.polled = true
 	if !c.queue.Ready() && !d.closed {
 		if d.driveLocked() || d.contenders.Load() > 0 && !c.queue.Ready() {
+			d.roles.yielders++
 			d.yieldLocked()
+			d.roles.yielders--
 		}
 	}
 	n, err := c.queue.Poll(out)
