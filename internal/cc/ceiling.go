@@ -36,8 +36,11 @@ type ceiling struct {
 
 	recentAcked, recentLost float64 // bytes, over the last few rounds and at least 64 packets
 
-	calm       int8 // rounds since the cut in which the queue stood at the delay target
-	hasty      bool // the cut ended the start, whose bursts overflow a queue early
+	calm  int8 // rounds since the cut in which the queue stood at the delay target
+	hasty bool // the cut ended the start, whose bursts overflow a queue early
+	// squeezed is set while other flows hold most of the queue. Additive steps
+	// would take many seconds to win a share from a TCP flow that came first.
+	squeezed   bool
 	lastFlight int  // of the previous round
 	wasLimited bool // in the previous round
 	settling   bool // the round holds packets from before the cut
@@ -144,6 +147,9 @@ func (c *ceiling) raised(now rdma.Time, packet float64) float64 {
 	packets := c.size / packet
 	crowded := (1 - cubicBeta) * crowdedLoss * packets * max(packets, 1) / math.Sqrt(math.Sqrt(packets))
 	step := min(renoStep, crowded) * packet
+	if c.squeezed {
+		step = max(step, c.size/32)
+	}
 	plateau := math.Cbrt(c.overflow / packet * (1 - cubicBeta) / cubicC)
 	t := now.Sub(c.cutAt).Seconds() - plateau
 	return max(c.size+step, min(c.overflow+cubicC*t*t*t*packet, 1.5*c.size))

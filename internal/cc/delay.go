@@ -31,6 +31,12 @@ const (
 	socketRate    = 8e9 // the reference rate behind a socket
 	markMemory    = 64  // rounds after a mark in which steps stay gentle
 
+	// Beside TCP a flow aims for this many times the others' queue. Half of the
+	// queue would take 2, but a latecomer mistakes some of theirs for the path.
+	rivalFactor = 2.5
+	// With less of the queue than this, the ceiling rises faster than TCP's window.
+	leastShare = 0.4
+
 	// Below this round trip, acknowledgements pace better than a host's timers.
 	paceAbove = 500 * time.Microsecond
 )
@@ -142,7 +148,8 @@ func (d *delay) steer() float64 {
 	if d.lineRate == 0 {
 		// Match a queue that others keep regardless of delay, as TCP does. A
 		// fabric's RDMA class has no such flows.
-		target = max(target, 2*d.path.foreignQueue())
+		target = max(target, rivalFactor*d.path.foreignQueue())
+		d.ceiling.squeezed = d.path.foreignQueue() > (1-leastShare)*queue && queue > target/rivalFactor
 	}
 	marks, damping := d.markDelay(target)
 	step := gain * (target - queue - marks) / (d.rtt + target + damping)

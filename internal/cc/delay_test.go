@@ -184,19 +184,26 @@ func TestDelaySharesWithCubic(t *testing.T) {
 	} {
 		for late, order := range map[string][2]Algorithm{"cubic": {Delay, newCubic}, "delay": {newCubic, Delay}} {
 			name := fmt.Sprint(c.rate/mbps, "M-", c.rtt, "-", c.buffer, "/late=", late)
-			want := bounds{total: 0.85, each: 0.25}
-			if late == "delay" && c.buffer >= 200*ms {
-				want.each = 0.15 // it takes much of so long a queue for the path itself
-			}
 			eachSeed(t, name, bottleneck{rate: c.rate, packet: 1500, buffer: c.buffer}, func(t *testing.T, b *bottleneck) {
 				for _, algorithm := range order {
 					b.add(algorithm, c.rtt)
 					b.run(c.span / 4)
 				}
-				b.run(c.span).check(t, want)
+				b.run(c.span).check(t, bounds{total: 0.85, each: 0.25})
 			})
 		}
 	}
+}
+
+func TestDelayLeavesRoomForManyCubicFlows(t *testing.T) {
+	eachSeed(t, "8", bottleneck{rate: 200 * mbps, packet: 1500, buffer: 20 * ms}, func(t *testing.T, b *bottleneck) {
+		for range 8 {
+			b.add(newCubic, ms)
+		}
+		b.add(Delay, ms)
+		b.run(5 * second)
+		b.run(15*second).check(t, bounds{total: 0.95, each: 0.5 / 9})
+	})
 }
 
 func TestDelayObeysECN(t *testing.T) {

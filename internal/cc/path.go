@@ -82,7 +82,7 @@ func (p *path) advance(now rdma.Time, queue, target float64, limited bool) {
 		p.start, p.end, p.pending = now, now, true // nothing to drain
 	default:
 		p.draining, p.start, p.least = true, now, noSample
-		p.emptied = p.base + seconds(max(0.4*queue, target/2))
+		p.emptied = p.base + seconds(max(0.8*queue/rivalFactor, target/2))
 		p.due = now.Add(max(shortestDrain, seconds(max(1.25*queue, 2.5*min(queue, target)))))
 		return
 	}
