@@ -1,11 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os/exec"
 	"sync"
+	"time"
 )
 
 const bottleneckMbps = 500
@@ -28,41 +30,48 @@ ip -n $b route add default via $router
 ip -n $a route add $server via $router`
 
 func init() {
+	write, cubic := perfFlow(bandwidth, "write --size 64k --wait block --mode extended"), tcpFlow("tcp-bw-64k:cc=cubic")
 	for _, queue := range []string{"2ms", "20ms"} {
-		for i, whose := range []string{"write", "cubic"} {
-			register("beside-cubic", row{
-				name: fmt.Sprintf("%s-share-%s", whose, queue), unit: "of the link", targets: []target{{atLeast: 0.25}},
-				ours: func(ctx context.Context, e *env) (float64, error) {
-					return inLab(ctx, func(_ string, h hosts) (float64, error) {
-						shares, err := besideCubic(ctx, *e, h, queue)
-						return shares[i], err
-					})
-				},
-			})
+		newRow := func(name string, measured, rival flow) row {
+			return row{name: name + "-share-" + queue, unit: "of the link", ours: share(queue, measured, rival), targets: []target{{atLeast: 0.25}}}
 		}
+		register("beside-cubic", newRow("write", write, cubic), newRow("cubic", cubic, write))
 	}
 }
 
-// besideCubic returns the goodput of a Write flow and a CUBIC flow that run
-// together, each as a share of the bottleneck's rate.
-func besideCubic(ctx context.Context, e env, h hosts, queue string) (shares [2]float64, err error) {
-	middle := h.b + "-middle"
-	defer func() {
-		_, downErr := output(exec.Command("ip", "netns", "delete", middle))
-		err = errors.Join(err, downErr)
-	}()
-	if _, err := output(exec.CommandContext(ctx, "sh", "-ec", routerScript, "sh", h.a, h.b, middle, fmt.Sprint(bottleneckMbps), queue)); err != nil {
-		return shares, err
-	}
-	e.length *= 4 // shares take seconds to settle
-	var flows sync.WaitGroup
-	var errs [2]error
-	for i, f := range []flow{perfFlow(bandwidth, "write --size 64k --wait block --mode extended"), tcpFlow("tcp-bw-64k:cc=cubic")} {
-		flows.Go(func() {
-			shares[i], errs[i] = f(ctx, &e, h)
-			shares[i] *= bandwidth.per * 8 / (bottleneckMbps * 1e6)
+// share gives a flow's goodput as a share of the bottleneck's rate. Its rival
+// is there first and leaves last, so that it never has the link to itself.
+func share(queue string, measured, rival flow) probe {
+	return func(ctx context.Context, e *env) (float64, error) {
+		return inLab(ctx, func(_ string, h hosts) (figure float64, err error) {
+			middle := h.b + "-middle"
+			defer func() {
+				_, downErr := output(exec.Command("ip", "netns", "delete", middle))
+				err = errors.Join(err, downErr)
+			}()
+			if _, err := output(exec.CommandContext(ctx, "sh", "-ec", routerScript, "sh", h.a, h.b, middle, fmt.Sprint(bottleneckMbps), queue)); err != nil {
+				return 0, err
+			}
+			goodput, err := runBeside(ctx, *e, h, measured, rival)
+			return goodput * bandwidth.per * 8 / (bottleneckMbps * 1e6), err
 		})
 	}
-	flows.Wait()
-	return shares, errors.Join(errs[:]...)
+}
+
+func runBeside(ctx context.Context, e env, h hosts, measured, rival flow) (float64, error) {
+	const headStart = 300 * time.Millisecond
+	e.length *= 4 // shares take seconds to settle
+	endless := e
+	endless.length = time.Hour
+	ctx, stop := context.WithCancelCause(ctx)
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer stop(nil)
+	running.Go(func() {
+		_, err := rival(ctx, &endless, h)
+		stop(errors.Join(errors.New("the rival flow ended"), err))
+	})
+	time.Sleep(headStart)
+	figure, err := measured(ctx, &e, h)
+	return figure, cmp.Or(context.Cause(ctx), err)
 }
