@@ -127,7 +127,7 @@ func (l nbdListener) serve(ctx context.Context, cmd *cobra.Command, c *client, n
 			c.logger.Warn("detached without a checkpoint; nothing is lost, but the next attach will take longer", "cause", err)
 		}
 	}()
-	stopMetrics, err := serveMetrics(*l.metrics, c.logger, clusterMetrics(c.DB), volumeMetrics(set))
+	stopMetrics, err := serveMetrics(*l.metrics, c.logger, clusterMetrics(c.DB), volumeMetrics(set), frontMetrics(c.Network))
 	if err != nil {
 		return err
 	}

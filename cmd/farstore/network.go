@@ -9,6 +9,7 @@ import (
 
 	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/store/call"
+	"github.com/farwire/farwire/internal/store/frontend"
 	"github.com/farwire/farwire/stream"
 	"github.com/farwire/farwire/verbs"
 )
@@ -41,13 +42,16 @@ func (f *networkFlags) args() []string {
 	return []string{"--transport", f.transport, "--device", f.Device, "--mode", f.Mode, "--key-file", f.KeyFile}
 }
 
+func (f *networkFlags) mode() verbs.Mode {
+	return map[string]verbs.Mode{"standard": verbs.ModeStandard, "extended": verbs.ModeExtended}[f.Mode]
+}
+
 // plainTCP reports whether package stream would only add to the cost.
 func (f *networkFlags) plainTCP() bool { return f.transport == "tcp" && f.KeyFile == "" }
 
 func (f *networkFlags) streamConfig(class uint8, logger *slog.Logger) (stream.Config, error) {
 	// A node sleeps on its disks between messages, so spinning would gain nothing.
-	c := stream.Config{KeyFile: f.KeyFile, TrafficClass: class, Window: backWindow, Spin: -1, Logger: logger}
-	c.Mode = map[string]verbs.Mode{"standard": verbs.ModeStandard, "extended": verbs.ModeExtended}[f.Mode]
+	c := stream.Config{KeyFile: f.KeyFile, Mode: f.mode(), TrafficClass: class, Window: backWindow, Spin: -1, Logger: logger}
 	if f.transport == "tcp" {
 		c.Devices = []string{stream.TCP}
 	} else if f.Device != "" {
@@ -91,11 +95,33 @@ func (f *networkFlags) serve(class uint8, address string, h call.Handler, logger
 	return server{ln.Addr().String(), func() { cancel(); <-stopped }}, nil
 }
 
-func (f *networkFlags) frontNetwork(logger *slog.Logger) (network call.Network, stop func(), err error) {
-	network, err = f.dialler(frontClass, logger)
-	return network, func() {}, err
+func (f *networkFlags) frontConfig(logger *slog.Logger) frontend.Config {
+	return frontend.Config{Transport: f.transport, Device: f.Device, Mode: f.mode(), KeyFile: f.KeyFile, TrafficClass: frontClass, Logger: logger}
+}
+
+func (f *networkFlags) frontNetwork(logger *slog.Logger) (call.Network, func(), error) {
+	network, err := frontend.NewNetwork(f.frontConfig(logger))
+	if err != nil {
+		return nil, nil, cli.Usagef("%w", err)
+	}
+	return network, func() { network.Close() }, nil
 }
 
 func (f *networkFlags) serveFront(address string, h call.Handler, logger *slog.Logger) (server, error) {
-	return f.serve(frontClass, address, h, logger)
+	front, err := frontend.Listen(f.frontConfig(logger), address, h)
+	if err != nil {
+		return server{}, err
+	}
+	return server{front.Addr(), func() { front.Close() }}, nil
+}
+
+// frontMetrics shows which way the calls of a network from frontNetwork go.
+func frontMetrics(network call.Network) collector {
+	return func(out samples) {
+		s := network.(*frontend.Network).Stats()
+		for path, count := range map[string]uint64{"rdma": s.CallsByRDMA, "tcp": s.CallsByTCP} {
+			out.counter("frontend_calls", "Calls that nodes answered.", int64(count), "path", path)
+		}
+		out.counter("frontend_failovers", "RDMA links lost.", int64(s.Failovers))
+	}
 }

@@ -94,7 +94,8 @@ func (n *Network) dialCalls(ctx context.Context, address string) (net.Conn, erro
 }
 
 // nodeClient uses its link while it has one, and TCP otherwise. Only a call
-// starts the search for a link, so an idle client does nothing.
+// with data starts the search for a link, so an idle client does nothing, and
+// one that only asks questions opens no device.
 type nodeClient struct {
 	network *Network
 	address string
@@ -115,11 +116,12 @@ func (c *nodeClient) Do(ctx context.Context, x *call.Call) error {
 	if err := context.Cause(ctx); err != nil {
 		return err
 	}
-	if l := c.link.Load(); l == nil {
-		c.search()
-	} else if l.do(ctx, x, 0) == nil {
+	if l := c.link.Load(); l != nil && l.do(ctx, x, 0) == nil {
 		c.network.byRDMA.Add(1)
 		return nil
+	}
+	if len(x.Out)+len(x.In) > 0 {
+		c.search()
 	}
 	err := c.tcp.Do(ctx, x)
 	if err == nil {

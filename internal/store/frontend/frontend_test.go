@@ -173,7 +173,7 @@ func TestANodeThatGoesAndReturns(t *testing.T) {
 	}
 	defer again.Close()
 	for before := r.network.Stats().CallsByRDMA; r.network.Stats().CallsByRDMA == before; {
-		must(0, r.Do(t.Context(), new(call.Call)))
+		must(0, r.Do(t.Context(), &call.Call{Out: noise[:1]}))
 	}
 	r.Close()
 	if err := r.Do(t.Context(), new(call.Call)); !errors.Is(err, net.ErrClosed) {
