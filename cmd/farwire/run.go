@@ -125,10 +125,12 @@ func (o *runOptions) environment(program string) (map[string]string, error) {
 
 // checkRunDevice finds a mistyped name or key file now, since the program would report only an errno.
 func checkRunDevice(flags *cli.DeviceFlags) error {
-	if strings.HasPrefix(flags.Device, "ibv") {
+	switch {
+	case strings.HasPrefix(flags.Device, "ibv"):
 		return cli.Usagef("%q is a real NIC; to use it, start the program without farwire run", flags.Device)
-	}
-	if flags.Device == "" && flags.KeyFile == "" {
+	case strings.HasPrefix(flags.Device, "shm"):
+		return cli.Usagef("%q has no GIDs, by which C programs address their peers; use --device roce:", flags.Device)
+	case flags.Device == "" && flags.KeyFile == "":
 		return nil
 	}
 	device, err := verbs.Config{KeyFile: flags.KeyFile}.Open(flags.Device)

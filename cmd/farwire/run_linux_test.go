@@ -48,6 +48,8 @@ func TestRunRefuses(t *testing.T) {
 		{installed, "no-such-program", cli.StatusUsage, `cannot run "no-such-program"`},
 		{installed, "--json no-such-program", cli.StatusUsage, "--json goes with --print-env"},
 		{installed, "--print-env --device ibv:", cli.StatusUsage, "without farwire run"},
+		{installed, "--print-env --device shm:", cli.StatusUsage, "use --device roce:"},
+		{installed, "--print-env --key-file /no/such/key --device roce://127.0.0.1:0", cli.StatusUsage, "/no/such/key"},
 		{installed, "--print-env --device typo", cli.StatusUsage, `unknown device "typo"`},
 		{t.TempDir(), "--print-env", cli.StatusFailed, "make build"},
 		{createEmpty(t, filepath.Join(t.TempDir(), "a b"), dropinFiles...), "--print-env", cli.StatusFailed, "space or colon"},

@@ -231,7 +231,11 @@ func convertCompletion(from *verbs.Completion, to *C.struct_ibv_wc) {
 		byte_len: C.uint32_t(from.Length), qp_num: C.uint32_t(from.QPN), src_qp: C.uint32_t(from.FromQPN),
 	}
 	if from.Flags&verbs.HasGRH != 0 {
-		to.wc_flags |= C.IBV_WC_GRH
+		// RoCE has no service level. mlx5 NICs put the header's type there, and UCX 1.13 needs it.
+		const ipv6Header, ipv4Header = 1, 2
+		if to.wc_flags, to.sl = C.IBV_WC_GRH, ipv6Header; from.From.Addr().Is4() {
+			to.sl = ipv4Header
+		}
 	}
 	switch {
 	case from.Flags&verbs.HasImm != 0:

@@ -108,8 +108,8 @@ func openDevice() error {
 
 func openConfigured() (*verbs.Device, error) {
 	name := os.Getenv("FARWIRE_DEVICE")
-	if strings.HasPrefix(name, "ibv") {
-		return nil, refuse(unix.ENODEV, "FARWIRE_DEVICE is %q; to use a real NIC, start the program without farwire run", name)
+	if name != "" && !strings.HasPrefix(name, "roce") {
+		return nil, refuse(unix.ENODEV, "FARWIRE_DEVICE is %q; C programs address peers by GID, so it must be a roce: device", name)
 	}
 	config := verbs.Config{KeyFile: os.Getenv("FARWIRE_KEY_FILE"), Logger: logger}
 	if err := config.Mode.UnmarshalText([]byte(cmp.Or(os.Getenv("FARWIRE_MODE"), "auto"))); err != nil {

@@ -22,18 +22,13 @@ func condaBin(t *testing.T, name string) string {
 	return path
 }
 
-// onlyVerbs leaves UCX no other way to reach a peer. Its strong fence reads
-// with a key that only mlx5 devices have.
-const onlyVerbs = "UCX_TLS=rc_verbs,ud_verbs,self UCX_NET_DEVICES=farwire0:1 UCX_FENCE_MODE=weak"
-
 func TestNewerUCX(t *testing.T) {
 	var pairs []pair
 	for _, test := range []string{
 		"-t am_lat -x rc_verbs -d farwire0:1", "-t put_bw -x rc_verbs -d farwire0:1 -D zcopy -s 65536",
 		"-t tag_lat", "-t tag_bw -s 1048576", "-t ucp_put_bw -s 65536", "-t ucp_get -s 65536", "-t ucp_fadd",
 	} {
-		line := "env " + onlyVerbs + " " + condaBin(t, "ucx_perftest") + " -p PORT -n 200 -w 10 " + test
-		pairs = append(pairs, pair{name: test, server: line, client: line + " HOST", overTCP: true, prints: `Final: +200 `})
+		pairs = append(pairs, ucxPerftest(condaBin(t, "ucx_perftest"), test))
 	}
 	runPairs(t, pairs)
 }

@@ -13,10 +13,14 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
 )
+
+// crowdedLimit is for commands that last a whole test, on a loaded machine.
+const crowdedLimit = 8 * time.Minute
 
 // tree holds bin/farwire and lib/farwire, where every user can read them.
 var tree string

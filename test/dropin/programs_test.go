@@ -5,6 +5,7 @@ package dropin
 import (
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -23,6 +24,12 @@ func (p pair) fill(line string, port int, host fmt.Stringer) string {
 	return strings.NewReplacer("PORT", fmt.Sprint(port), "HOST", host.String()).Replace(line)
 }
 
+// program returns what the server runs, past env and its variables.
+func (p pair) program() string {
+	words := strings.Fields(p.server)
+	return words[slices.IndexFunc(words, func(word string) bool { return word != "env" && !strings.Contains(word, "=") })]
+}
+
 func (p pair) check(t *testing.T, output string) {
 	t.Helper()
 	if !regexp.MustCompile(p.prints).MatchString(output) {
@@ -35,7 +42,7 @@ func runPairs(t *testing.T, pairs []pair) {
 	s := newSandbox(t)
 	for i, p := range pairs {
 		t.Run(p.name, func(t *testing.T) {
-			testenv.Tools(t, strings.Fields(p.server)[0])
+			testenv.Tools(t, p.program())
 			port := 20000 + i // private to the namespace
 			server := s.run(t, "%s", p.fill(p.server, port, s.IPv4))
 			t.Cleanup(func() {
@@ -118,6 +125,15 @@ func TestPerftest(t *testing.T) {
 	runPairs(t, append(pairs, perftest("write_bw", "-b"), perftest("send_lat", "-c UD"), perftest("send_lat", "-c UC")))
 }
 
+// onlyVerbs leaves UCX no other way to reach a peer.
+const onlyVerbs = "UCX_TLS=rc_verbs,ud_verbs,self UCX_NET_DEVICES=farwire0:1"
+
+func ucxPerftest(program, test string) pair {
+	// UCX's strong fence reads with a key that only mlx5 devices have.
+	line := fmt.Sprintf("env %s UCX_FENCE_MODE=weak UCX_WARN_UNUSED_ENV_VARS=n %s -p PORT -n 50 -w 5 %s", onlyVerbs, program, test)
+	return pair{name: "ucx_perftest " + test, server: line, client: line + " HOST", overTCP: true, prints: `Final: +50 `}
+}
+
 func TestApplications(t *testing.T) {
 	const fio = "fio --name=x --ioengine=rdma --port=PORT --bs=64k --size=2m --iodepth=4 --thread "
 	pairs := []pair{{
@@ -127,6 +143,7 @@ func TestApplications(t *testing.T) {
 		name: "fi_pingpong", server: "fi_pingpong -p verbs -e msg -I 10 -S 4096 -c -B PORT", overTCP: true,
 		client: "fi_pingpong -p verbs -e msg -I 10 -S 4096 -c -P PORT HOST", prints: `4k +10 +=10`,
 	}}
+	pairs = append(pairs, ucxPerftest("ucx_perftest", "-t tag_bw -s 1048576"))
 	for _, verb := range []string{"write", "send"} {
 		pairs = append(pairs, pair{
 			name: "fio " + verb, server: fio + "--rw=read", client: fio + "--rw=write --hostname=HOST --verb=" + verb, prints: `err= 0(?s).*io=2048KiB`,

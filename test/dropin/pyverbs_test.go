@@ -7,7 +7,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"testing"
-	"time"
 
 	"github.com/farwire/farwire/internal/testenv"
 )
@@ -24,7 +23,7 @@ func TestRDMACoreSuite(t *testing.T) {
 	s := newSandbox(t, "/usr/bin/python3", "gunzip")
 	s.user(t, "sh", "-c", "cp -r "+suite+" . && gunzip -r tests").Wait(t)
 
-	s.Host = s.WithLimit(8 * time.Minute)
+	s.Host = s.WithLimit(crowdedLimit)
 	// The log would break up the lines of results.
 	output := s.run(t, "env FARWIRE_LOG=error /usr/bin/python3 tests/run_tests.py -v --dev farwire0").Wait(t)
 	passes := len(regexp.MustCompile(`(?m)(^|\.\.\. )ok$`).FindAllString(output, -1))
