@@ -112,7 +112,7 @@ func (s *settings) checkDevices(local netip.Addr) error {
 }
 
 func (s *settings) deviceKey(name string, local netip.Addr) deviceKey {
-	return deviceKey{locate(name, local), s.Mode, s.Spin}
+	return deviceKey{locate(name, local), s.Mode}
 }
 
 // vet returns the address to use for the peer's UDP device. Unless the user has

@@ -49,11 +49,12 @@ type Config struct {
 	MTU int
 
 	// Window is how many bytes each direction may hold that the reader has not
-	// read: 64 KiB to 16 MiB, and 1 MiB by default. The smaller of the two ends'
+	// read: 64 KiB to 16 MiB, and 2 MiB by default. The smaller of the two ends'
 	// holds. A stream moves at most one window in a round trip.
 	Window int
-	// Spin is how long a blocked Read or Write polls before it sleeps, as in
-	// [verbs.Config].
+	// Spin is how long a blocked Read or Write polls before it sleeps: 50 µs by
+	// default, and not at all if negative. A stream whose waits are longer than
+	// that stops polling by itself.
 	Spin time.Duration
 
 	// HandshakeTimeout bounds the wait for a peer that has connected and says
@@ -73,7 +74,7 @@ type Config struct {
 }
 
 const (
-	defaultWindow = 1 << 20
+	defaultWindow = 2 << 20
 	maxDevices    = 64
 	forever       = 100 * 365 * 24 * time.Hour
 )
@@ -101,7 +102,7 @@ func (c Config) settings() (*settings, error) {
 	c.Window, c.KeyFile = cmp.Or(c.Window, defaultWindow), cmp.Or(c.KeyFile, os.Getenv("FARWIRE_KEY_FILE"))
 	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, 5*time.Second)
 	c.KeepAlive, c.Linger = cmp.Or(c.KeepAlive, 30*time.Second), cmp.Or(c.Linger, 30*time.Second)
-	c.Logger = cmp.Or(c.Logger, discard)
+	c.Spin, c.Logger = cmp.Or(c.Spin, defaultSpin), cmp.Or(c.Logger, discard)
 	if c.Devices = slices.Clone(c.Devices); len(c.Devices) == 0 {
 		c.Devices = nil
 		if name := os.Getenv("FARWIRE_DEVICE"); name != "" {

@@ -30,6 +30,7 @@ type Conn struct {
 	changed  sync.Cond
 	changes  uint64 // counts calls of rouse
 	sleepers int    // goroutines that wait on changed
+	bulk     bool   // the last Read or Write was long
 	driving  bool   // a goroutine waits on the link's CQ
 	timer    *time.Timer
 	ticking  bool // the timer is at most one tick away
@@ -91,7 +92,13 @@ func (c *Conn) Read(p []byte) (int, error) {
 	if err := c.awaitData(); err != nil {
 		return 0, c.opError("read", err)
 	}
-	return c.session.Read(p), nil
+	return c.take(p), nil
+}
+
+func (c *Conn) take(p []byte) int {
+	n := c.session.Read(p)
+	c.bulk = n >= longWrite
+	return n
 }
 
 func (c *Conn) awaitData() error {
@@ -105,6 +112,10 @@ func (c *Conn) awaitData() error {
 		c.wait()
 	}
 }
+
+// longWrite takes long enough to copy that a poll costs little beside it. On a
+// software device, the peer's Reads are served only by polling.
+const longWrite = 16 << 10
 
 // Write returns when p has been copied, and the peer has room for it. The stream
 // stays usable after a timeout, which takes exactly the bytes that it reports.
@@ -122,13 +133,16 @@ func (c *Conn) Write(p []byte) (int, error) {
 			return written, c.opError("write", err)
 		}
 		n := c.session.Write(p[written:])
-		switch written += n; {
-		case written == len(p):
-			return written, nil
+		c.bulk = len(p) >= longWrite
+		switch {
 		case n == 0:
 			c.wait()
-		default:
+		case n >= longWrite:
 			c.flush()
+			c.poll()
+		}
+		if written += n; written == len(p) {
+			return written, nil
 		}
 	}
 }

@@ -44,7 +44,7 @@ func TestEachSizeTakesItsOwnWay(t *testing.T) {
 		config := on(device)
 		config.NoFallback = true
 		a, b := connect(t, config)
-		for i, size := range []int{64, 4 << 10, a.link.FetchSize()} {
+		for i, size := range []int{64, 1000, a.link.Sizes().Fetch} {
 			transfer(t, a, b, pattern(1, size), size)
 			s := a.Stats()
 			if got := [3]uint64{s.Sends, s.Writes, s.Reads}; got[i] == 0 || i < 2 && got[i+1] != 0 || s.BytesByTCP != 0 {
@@ -62,7 +62,7 @@ func TestBothWaysDuringFailovers(t *testing.T) {
 			a, b := connect(t, config)
 			stop := flap(10*time.Millisecond, a, b)
 			for round := 0; round < 4 || a.Stats().Returns < 3; round++ {
-				size := []int{100, 3000, 50_000, 700_000}[round%4]
+				size := []int{100, 1000, 50_000, 700_000}[round%4]
 				data := pattern(seed+uint64(round), min(size*500, 2<<20))
 				var back sync.WaitGroup
 				back.Go(func() { transfer(t, b, a, data, size+1) })
@@ -122,7 +122,7 @@ func TestWriteTimeoutTakesWhatItReports(t *testing.T) {
 
 func TestConcurrentWritesStayWhole(t *testing.T) {
 	a, b := connect(t, on(testDevices()[0]))
-	const size, writers = 1500_000, 4
+	const size, writers = 2500_000, 4
 	for i := range writers {
 		go func() { must(a.Write(bytes.Repeat([]byte{byte(i)}, size))) }()
 	}
@@ -206,9 +206,9 @@ func TestRoundTripAllocatesNothing(t *testing.T) {
 			t.Skip("each call into libibverbs allocates")
 		}
 		a, b := connect(t, on(device))
-		for _, size := range []int{64, 4 << 10, 128 << 10} {
+		for _, size := range []int{64, 1000, 256 << 10} {
 			message := make([]byte, size)
-			allocations := testing.AllocsPerRun(300, func() {
+			allocations := testing.AllocsPerRun(200, func() {
 				must(a.Write(message))
 				must(io.ReadFull(b, message))
 				a, b = b, a

@@ -61,5 +61,5 @@ func (c *Conn) readBlock() (*slab.Block, int, error) {
 		return nil, 0, c.opError("read", err)
 	}
 	block := pool.Get(min(c.session.Buffered(), slab.MaxBlock))
-	return block, c.session.Read(block.Bytes), nil
+	return block, c.take(block.Bytes), nil
 }

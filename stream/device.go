@@ -22,13 +22,13 @@ var pool = &slab.Pool{Idle: time.Second, OnDrop: domains.forget}
 type deviceKey struct {
 	name string
 	mode verbs.Mode
-	spin time.Duration
 }
 
 // device is an open device, shared by the links that use it.
 type device struct {
 	*verbs.Device
 	key     deviceKey
+	managed bool    // it connects only through the connection manager
 	shared  *domain // nil if each link needs a domain of its own
 	notices chan *verbs.CQ
 	links   sync.Map // *link by *verbs.CQ
@@ -50,14 +50,14 @@ func (s *deviceSet) acquire(key deviceKey) (*device, error) {
 	defer s.mu.Unlock()
 	d := s.open[key]
 	if d == nil {
-		// Streams seal their own frames, so the device gets no key.
-		opened, err := verbs.Config{Mode: key.mode, Spin: key.spin}.Open(key.name)
+		// Streams seal their own frames, and do their own spinning.
+		opened, err := verbs.Config{Mode: key.mode, Spin: -1}.Open(key.name)
 		if err != nil {
 			return nil, err
 		}
 		d = &device{Device: opened, key: key, closed: make(chan struct{})}
 		d.notices = make(chan *verbs.CQ, min(opened.Limits().MaxCQs, maxNotices))
-		d.shared = sharedDomain(d)
+		d.shared, d.managed = sharedDomain(d), needsManager(opened.Info())
 		s.open[key] = d
 		go d.dispatch()
 	}

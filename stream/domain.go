@@ -54,9 +54,12 @@ func newDomain(dev *device) (*domain, error) {
 	return d, nil
 }
 
+// useWindows is false only in tests, which play a device that has none.
+var useWindows = true
+
 // sharedDomain returns the domain for all of a device's links, or nil if they may not share.
 func sharedDomain(dev *device) *domain {
-	if schemeOf(dev.key.name) == "shm" {
+	if !useWindows || schemeOf(dev.key.name) == "shm" {
 		return nil
 	}
 	d, err := newDomain(dev)

@@ -110,10 +110,13 @@ func (c *Conn) wait() {
 func (c *Conn) drive() {
 	l, done := c.link, completions.Get().(*completionBatch)
 	defer completions.Put(done)
-	ctx := l.waiting()
+	ctx, spin := l.waiting(), c.settings.Spin
+	if c.bulk {
+		spin *= bulkSpins
+	}
 	c.driving = true
 	c.mu.Unlock()
-	n, err := l.cq.Wait(ctx, done[:])
+	n, err := l.spinner.wait(ctx, l.cq, spin, done[:])
 	c.mu.Lock()
 	c.driving = false
 	if ctx.Err() != nil {
@@ -206,13 +209,13 @@ func (h *host) Offer(candidate int) streamproto.Link {
 
 func (h *host) Answer(offer []byte) streamproto.Link {
 	c := (*Conn)(h)
-	scheme, peer, err := parseOffer(offer)
-	l := c.newLink(scheme + ":")
+	theirs, err := parseOffer(offer)
+	l := c.newLink(theirs.scheme + ":")
 	if err == nil {
-		l.name, err = c.settings.deviceFor(scheme)
+		l.name, err = c.settings.deviceFor(theirs.scheme)
 	}
 	if l.failure = err; err == nil {
-		c.start(func() { l.answer(peer) })
+		c.start(func() { l.answer(theirs) })
 	}
 	return l
 }

@@ -19,11 +19,13 @@ type link struct {
 	name      string
 	*queues   // nil until they are made
 	connected bool
+	token     []byte // the dialler's, if it connects through the connection manager
 	armed     bool
 	failure   error // for the session to hear at the end of its call
 
-	ctx    context.Context // of the goroutine that drives; nil once it is used up
-	cancel context.CancelFunc
+	ctx     context.Context // of the goroutine that drives; nil once it is used up
+	cancel  context.CancelFunc
+	spinner spinner
 
 	unposted *requests
 	holds    rdma.Queue[*slab.Block] // for each request outstanding, by its ID
@@ -49,10 +51,14 @@ func (c *Conn) newLink(name string) *link {
 
 func (l *link) Name() string { return l.name }
 
-// FetchSize is where a Read starts to beat a Write; docs/streams.md has the figures.
-func (l *link) FetchSize() int { return fetchSize }
-
-var fetchSize = 64 << 10
+// Sizes come from measurement; docs/streams.md has the figures.
+func (l *link) Sizes() streamproto.Sizes {
+	if schemeOf(l.name) == "shm" {
+		return streamproto.Sizes{Fetch: 1 << 10, Segment: 128 << 10}
+	}
+	// A segment and its notice just fill four of the largest datagrams.
+	return streamproto.Sizes{Fetch: 256 << 10, Segment: 255 << 10}
+}
 
 func (l *link) Ready() bool { return l.failure == nil && l.holds.Len()+3 <= l.maxSends }
 

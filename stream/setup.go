@@ -1,147 +1,84 @@
 package stream
 
+// The steps of making a link run as jobs, and take the lock only to report.
+
 import (
 	"bytes"
 	"cmp"
+	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/slab"
-	"github.com/farwire/farwire/internal/streamproto"
 	"github.com/farwire/farwire/verbs"
 )
 
-// queues is what a link holds of its device.
-type queues struct {
-	device   *device
-	domain   *domain
-	cq       *verbs.CQ
-	qp       *verbs.QP
-	maxSends int
-	slots    *slab.Block // the receive buffers
-	slotSpan verbs.Span
-	users    int // of the device and the domain: the QP, and each exposed region
+// tokenSize is the length of what a dialler shows the connection manager's listener.
+const tokenSize = 16
+
+// needsManager reports whether a device cannot connect from endpoints alone.
+var needsManager = func(info verbs.Info) bool { return strings.HasPrefix(info.Description, "iWARP") }
+
+// offer is "SCHEME:", the dialler's endpoint and, to ask for the connection
+// manager, a token. The answer is the listener's endpoint, or the address that it
+// listens at.
+type offer struct {
+	scheme   string
+	endpoint verbs.Endpoint
+	token    []byte
 }
 
-// open makes a QP with its receives posted. It does not need the lock.
-func (l *link) open(name string) (*queues, error) {
-	c := l.conn
-	dev, err := devices.acquire(c.settings.deviceKey(name, ipOf(c.LocalAddr())))
-	if err != nil {
-		return nil, err
-	}
-	q := &queues{device: dev, domain: dev.shared, users: 1}
-	if err := q.build(streamproto.Credits(c.terms.Window)); err != nil {
-		q.close()
-		return nil, err
-	}
-	dev.links.Store(q.cq, l)
-	return q, nil
+func marshal(e verbs.Endpoint) []byte {
+	b, _ := e.MarshalBinary() // it cannot fail
+	return b
 }
 
-func (q *queues) build(credits int) (err error) {
-	if q.domain == nil {
-		if q.domain, err = newDomain(q.device); err != nil {
-			return err
-		}
-	}
-	// A credit can stand for a Write and its notice, and as many Reads may come besides.
-	q.maxSends = min(3*credits, q.device.Limits().MaxSends)
-	if q.cq, err = q.device.NewCQ(q.maxSends + credits); err != nil {
-		return err
-	}
-	if q.qp, err = q.domain.pd.NewQP(verbs.QPConfig{SendCQ: q.cq, RecvCQ: q.cq, MaxSends: q.maxSends, MaxRecvs: credits}); err != nil {
-		return err
-	}
-	q.slots = pool.Get(credits * streamproto.FrameSize)
-	if q.slotSpan, err = q.domain.span(q.slots, streamproto.FrameSize); err != nil {
-		return err
-	}
-	for id := range uint64(credits) {
-		if _, err := q.qp.PostRecv(q.receive(id)); err != nil {
-			return err
-		}
-	}
-	return nil
+func (o offer) marshal() []byte {
+	return slices.Concat([]byte(o.scheme+":"), marshal(o.endpoint), o.token)
 }
 
-// capacity is at least how many completions the CQ holds.
-func (q *queues) capacity() int { return 2 * q.maxSends }
-
-func (q *queues) slot(id uint64) []byte { return q.slots.Bytes[id*streamproto.FrameSize:] }
-
-func (q *queues) receive(id uint64) verbs.RecvWR {
-	span := q.slotSpan
-	span.Addr += id * streamproto.FrameSize
-	return verbs.RecvWR{ID: id, Local: span}
+func parseOffer(b []byte) (offer, error) {
+	scheme, rest, _ := bytes.Cut(b, []byte(":"))
+	if !slices.Contains(schemes, string(scheme)) {
+		return offer{scheme: "unknown"}, rdma.Errorf(errors.ErrUnsupported, "this version has no device %.16q", scheme)
+	}
+	o := offer{scheme: string(scheme)}
+	if err := o.endpoint.UnmarshalBinary(rest); err != nil {
+		return o, err
+	}
+	if rest = rest[len(marshal(o.endpoint)):]; len(rest) >= tokenSize {
+		o.token = slices.Clone(rest[:tokenSize])
+	}
+	return o, nil
 }
 
-// close goes children first, so nothing can be busy.
-func (q *queues) close() {
-	if q.qp != nil {
-		_ = q.qp.Close()
-	}
-	if q.cq != nil {
-		q.device.links.Delete(q.cq)
-		_ = q.cq.Close()
-	}
-	q.slots.Release()
-	q.release()
-}
-
-func (q *queues) release() {
-	if q.users--; q.users > 0 {
-		return
-	}
-	if q.domain != nil && q.domain != q.device.shared {
-		q.domain.close()
-	}
-	devices.release(q.device)
-}
-
-// The steps of making a link run as jobs, and take the lock only to report.
-
-// report runs success, or fails the link, unless it has been closed meanwhile.
-func (l *link) report(err error, success func()) (current bool) {
+// report runs success, or fails the link, and says whether to go on. A link that
+// has been closed meanwhile hears nothing.
+func (l *link) report(err error, success func()) (ok bool) {
 	l.conn.do(func() {
-		if current = l.conn.link == l; current && err == nil {
+		if ok = l.conn.link == l && err == nil; ok {
 			success()
-		} else {
-			l.fail(err)
 		}
+		l.fail(err)
 	})
-	return current && err == nil
+	return ok
 }
 
-// prepare makes the link's queues, and returns their endpoint unless that failed.
-func (l *link) prepare() (endpoint []byte) {
-	name := l.name
-	q, err := l.open(name)
-	if !l.report(err, func() { l.queues = q }) {
-		if q != nil {
-			q.close()
-		}
-		return nil
-	}
-	ours, err := q.qp.Endpoint(ipOf(l.conn.RemoteAddr()))
+// prepare makes the link's queues, and returns their endpoint.
+func (l *link) prepare() (ours verbs.Endpoint, ok bool) {
+	q, err := l.open()
 	if err == nil {
-		ours.MTU = l.capMTU(ours.MTU)
-		endpoint, err = ours.MarshalBinary()
+		ours, err = q.qp.Endpoint(ipOf(l.conn.RemoteAddr()))
 	}
-	if !l.report(err, func() {}) {
-		return nil
+	if ok = l.report(err, func() { l.queues = q }); !ok && q != nil {
+		q.close()
 	}
-	return endpoint
-}
-
-func (l *link) connect(peer verbs.Endpoint) (err error) {
-	if peer.Addr, err = l.conn.vet(l.name, peer.Addr); err != nil {
-		return err
-	}
-	peer.MTU = l.capMTU(peer.MTU)
-	return l.qp.Connect(peer, &verbs.ConnConfig{TrafficClass: l.conn.settings.TrafficClass})
+	ours.MTU = l.capMTU(ours.MTU)
+	return ours, ok
 }
 
 func (l *link) capMTU(mtu int) int { return min(mtu, cmp.Or(l.conn.settings.MTU, mtu)) }
@@ -152,33 +89,105 @@ func (l *link) markConnected() {
 }
 
 func (l *link) offer() {
-	if endpoint := l.prepare(); endpoint != nil {
-		l.report(nil, func() { l.conn.session.LinkDescribed(append([]byte(schemeOf(l.name)+":"), endpoint...)) })
+	endpoint, ok := l.prepare()
+	if !ok {
+		return
 	}
+	ours := offer{scheme: schemeOf(l.name), endpoint: endpoint}
+	if l.device.managed {
+		ours.token = make([]byte, tokenSize)
+		rand.Read(ours.token)
+	}
+	l.report(nil, func() {
+		l.token = ours.token
+		l.conn.session.LinkDescribed(ours.marshal())
+	})
 }
 
-func parseOffer(offer []byte) (scheme string, peer verbs.Endpoint, err error) {
-	name, endpoint, _ := bytes.Cut(offer, []byte(":"))
-	if !slices.Contains(schemes, string(name)) {
-		return "unknown", peer, rdma.Errorf(errors.ErrUnsupported, "this version has no device %.16q", name)
-	}
-	return string(name), peer, peer.UnmarshalBinary(endpoint)
-}
-
-func (l *link) answer(peer verbs.Endpoint) {
-	if endpoint := l.prepare(); endpoint != nil {
-		l.report(l.connect(peer), func() {
-			l.conn.session.LinkDescribed(endpoint)
+func (l *link) answer(theirs offer) {
+	switch ours, ok := l.prepare(); {
+	case !ok:
+	case theirs.token != nil:
+		l.report(l.acceptManaged(ours.Addr.Addr(), theirs.token), l.markConnected)
+	default:
+		l.report(l.connect(theirs.endpoint), func() {
+			l.conn.session.LinkDescribed(marshal(ours))
 			l.markConnected()
 		})
 	}
 }
 
 func (l *link) Connect(answer []byte) {
-	var peer verbs.Endpoint
-	if err := peer.UnmarshalBinary(answer); err != nil {
-		l.fail(fmt.Errorf("the listener's answer: %w", err))
-		return
+	address := string(answer)
+	connect := func() error { return l.dialManaged(address) }
+	if l.token == nil {
+		var peer verbs.Endpoint
+		if err := peer.UnmarshalBinary(answer); err != nil {
+			l.fail(fmt.Errorf("the listener's answer: %w", err))
+			return
+		}
+		connect = func() error { return l.connect(peer) }
 	}
-	l.conn.start(func() { l.report(l.connect(peer), l.markConnected) })
+	l.conn.start(func() { l.report(connect(), l.markConnected) })
+}
+
+func (l *link) connect(peer verbs.Endpoint) (err error) {
+	if peer.Addr, err = l.conn.vet(l.name, peer.Addr); err != nil {
+		return err
+	}
+	peer.MTU = l.capMTU(peer.MTU)
+	return l.qp.Connect(peer, &verbs.ConnConfig{TrafficClass: l.conn.settings.TrafficClass})
+}
+
+// managing returns a context that ends with the link, or when its time is up.
+func (l *link) managing() (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithTimeout(context.Background(), l.conn.settings.HandshakeTimeout)
+	go func() {
+		defer cancel()
+		select {
+		case <-l.qp.Done():
+		case <-ctx.Done():
+		}
+	}()
+	return ctx, cancel
+}
+
+func (l *link) managedConfig(token []byte) *verbs.ConnConfig {
+	return &verbs.ConnConfig{PrivateData: token, MTU: l.conn.settings.MTU, TrafficClass: l.conn.settings.TrafficClass}
+}
+
+func (l *link) dialManaged(address string) error {
+	// A name would have us look it up.
+	hostPort, _, _ := strings.Cut(address, "@")
+	if _, err := netip.ParseAddrPort(hostPort); err != nil {
+		return fmt.Errorf("the listener's answer: %w", err)
+	}
+	ctx, cancel := l.managing()
+	defer cancel()
+	_, err := l.qp.Dial(ctx, address, l.managedConfig(l.token))
+	return err
+}
+
+func (l *link) acceptManaged(local netip.Addr, token []byte) error {
+	ctx, cancel := l.managing()
+	defer cancel()
+	if !local.IsValid() {
+		return rdma.Errorf(errors.ErrUnsupported, "the device has no address to listen at")
+	}
+	listener, err := l.device.Listen(netip.AddrPortFrom(local, 0).String())
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	l.report(nil, func() { l.conn.session.LinkDescribed([]byte(listener.Addr())) })
+	for {
+		request, err := listener.Next(ctx)
+		if err != nil {
+			return err
+		}
+		if bytes.HasPrefix(request.PrivateData, token) {
+			return request.Accept(ctx, l.qp, l.managedConfig(nil))
+		}
+		_ = request.Reject(nil) // it is a stranger's
+	}
 }

@@ -70,7 +70,7 @@ type streamFlags struct {
 }
 
 func addStreamFlags(cmd *cobra.Command) *streamFlags {
-	f, flags := &streamFlags{device: cli.AddDeviceFlags(cmd, ""), window: 1 << 20}, cmd.Flags()
+	f, flags := &streamFlags{device: cli.AddDeviceFlags(cmd, ""), window: 2 << 20}, cmd.Flags()
 	cmd.PersistentFlags().Lookup("device").Usage = "`name` of the device to prefer, or tcp (default: the best) [$FARWIRE_DEVICE]"
 	flags.BoolVar(&f.noFallback, "no-fallback", false, "never carry data by TCP")
 	flags.Var(&f.window, "window", "the most data in flight, 64KiB to 16MiB; raise it at both ends of a long path")

@@ -1,11 +1,12 @@
 package streamproto
 
 import (
+	"github.com/farwire/farwire/internal/crc32c"
 	"github.com/farwire/farwire/internal/rdma"
 )
 
 // minFetch is the shortest segment that a receiver may be asked to Read.
-const minFetch = 4 << 10
+const minFetch = 1 << 10
 
 // bulk is the memory that one-sided operations use. A receiver exposes a ring
 // for the peer's Writes, and a sender an outbox for the peer's Reads. Each
@@ -44,7 +45,10 @@ type arrival struct {
 
 // stage puts a segment of a long write in the outbox, and reports whether it did.
 func (s *Session) stage(p []byte, writeSize int) bool {
-	if !s.Up() || writeSize < s.link.FetchSize() || len(p) < minFetch {
+	if s.Up() && s.extendStaged(p) {
+		return true
+	}
+	if !s.Up() || writeSize < s.link.sizes.Fetch || len(p) < minFetch {
 		return false
 	}
 	l, t := s.link, &s.tx
@@ -63,6 +67,20 @@ func (s *Session) stage(p []byte, writeSize int) bool {
 	*g = segment{offset: t.end, length: len(p), where: int((t.end - l.outboxOrigin) % span), closed: true}
 	g.crc, g.tag = s.config.out.protect(l.outbox.Bytes[g.where:], p, forSegment, g.offset)
 	l.outboxUsed = true
+	return true
+}
+
+// extendStaged joins p to a segment that waits in the outbox. A sealed one cannot grow.
+func (s *Session) extendStaged(p []byte) bool {
+	if s.tx.cursor == s.tx.segments.Tail() || s.config.Encrypted() {
+		return false
+	}
+	g := s.tx.segments.Back()
+	if g.block != nil || g.length+len(p) > s.segmentSize() {
+		return false
+	}
+	g.crc = crc32c.Copy(g.crc, s.link.outbox.Bytes[g.where+g.length:], p)
+	g.length += len(p)
 	return true
 }
 

@@ -10,10 +10,10 @@ import (
 const (
 	inputSize = 1 << 10
 	// maxJunk is how far the next intact header may lie from a damaged one.
-	maxJunk = 64 * maxSegment
+	maxJunk = 32 * maxSegment
 	// A batch holds headers and short payloads in one block, and long payloads beside it.
 	batchHeaders = 8 << 10
-	batchBytes   = 2 * maxSegment
+	batchBytes   = maxSegment
 )
 
 // control is the state of the TCP connection. What is owed to the peer is kept

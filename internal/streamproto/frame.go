@@ -2,7 +2,9 @@ package streamproto
 
 import (
 	"encoding/binary"
-	"hash/crc32"
+
+	"github.com/farwire/farwire/internal/crc32c"
+	"github.com/farwire/farwire/internal/slab"
 )
 
 // kind is the type of a frame.
@@ -43,21 +45,18 @@ const (
 const (
 	clearSize  = 12 // the mark and the serial number
 	fieldsSize = 40
+	crcSize    = 4
 	tagSize    = 16
-	plainSize  = clearSize + fieldsSize + crc32.Size
+	plainSize  = clearSize + fieldsSize + crcSize
 	sealedSize = clearSize + fieldsSize + 2*tagSize
 
 	// FrameSize is the most that a Send on a link holds.
 	FrameSize = 512
 	// maxSegment is the most data that one frame stands for.
-	maxSegment = 128 << 10
+	maxSegment = slab.MaxBlock
 	// maxNote is the longest payload of an offer, an answer or a reason.
 	maxNote = 256
 )
-
-var castagnoli = crc32.MakeTable(crc32.Castagnoli)
-
-func checksum(data []byte) uint32 { return crc32.Checksum(data, castagnoli) }
 
 type frame struct {
 	serial uint64 // counts all the frames that one end sends
@@ -107,7 +106,7 @@ func (c *codec) put(b []byte, f *frame) int {
 	be.PutUint32(fields[36:], f.crc)
 	const end = clearSize + fieldsSize
 	if c.sealer == nil {
-		be.PutUint32(b[end:], checksum(b[:end]))
+		be.PutUint32(b[end:], crc32c.Sum(b[:end]))
 		return plainSize
 	}
 	copy(b[end:], f.tag[:])
@@ -128,7 +127,7 @@ func (c *codec) get(b []byte, f *frame) bool {
 		if !c.sealer.open(fields, b[clearSize:sealedSize], forHeader, serial) {
 			return false
 		}
-	} else if be.Uint32(b[end:]) != checksum(b[:end]) {
+	} else if be.Uint32(b[end:]) != crc32c.Sum(b[:end]) {
 		return false
 	}
 	*f = frame{
@@ -145,11 +144,11 @@ func (c *codec) get(b []byte, f *frame) bool {
 func (c *codec) protect(to, data []byte, use purpose, number uint64) (crc uint32, tag [tagSize]byte) {
 	if c.sealer == nil {
 		if len(data) > 0 && &to[0] != &data[0] {
-			copy(to, data)
+			return crc32c.Copy(0, to, data), tag
 		}
-		return checksum(to[:len(data)]), tag
+		return crc32c.Sum(data), tag
 	}
-	crc = checksum(data)
+	crc = crc32c.Sum(data)
 	c.sealer.seal(to, data, use, number)
 	return crc, [tagSize]byte(to[len(data) : len(data)+tagSize])
 }
@@ -165,5 +164,5 @@ func (c *codec) verify(data []byte, f *frame) bool {
 			return false
 		}
 	}
-	return checksum(data) == f.crc
+	return crc32c.Sum(data) == f.crc
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/flynn/noise"
 
+	"github.com/farwire/farwire/internal/crc32c"
 	"github.com/farwire/farwire/internal/rdma"
 )
 
@@ -75,7 +76,7 @@ func newHello(w Wishes, flags uint8) *hello {
 
 func (h *hello) set(flags uint8) {
 	h[9] |= flags
-	binary.BigEndian.PutUint32(h[20:], checksum(h[:20]))
+	binary.BigEndian.PutUint32(h[20:], crc32c.Sum(h[:20]))
 }
 
 func (h *hello) has(flag uint8) bool { return h[9]&flag != 0 }
@@ -100,7 +101,7 @@ func readHello(r io.Reader, fromListener bool) (*hello, error) {
 		}
 	}
 	switch {
-	case binary.BigEndian.Uint32(h[20:]) != checksum(h[:20]):
+	case binary.BigEndian.Uint32(h[20:]) != crc32c.Sum(h[:20]):
 		return nil, fmt.Errorf("%w: its hello is damaged", ErrProtocol)
 	case h.has(helloListener) != fromListener:
 		return nil, fmt.Errorf("%w: it plays the same part as this end", ErrProtocol)

@@ -17,8 +17,7 @@ type Link interface {
 	// Connect starts to connect the dialler's end to the listener's.
 	// LinkConnected or LinkFailed follows.
 	Connect(answer []byte)
-	// FetchSize is the shortest write that the receiver should Read.
-	FetchSize() int
+	Sizes() Sizes
 	// Ready reports whether three more requests can be posted.
 	Ready() bool
 	Send(block *slab.Block, length int)
@@ -31,6 +30,12 @@ type Link interface {
 	Flush()
 	// Close stops the device from touching any block or region, and ends all reports.
 	Close()
+}
+
+// Sizes suit a link's device.
+type Sizes struct {
+	Fetch   int // the shortest write that the receiver should Read
+	Segment int // the longest segment, at most 256 KiB
 }
 
 // Remote is a place in the peer's memory.
@@ -49,7 +54,7 @@ type Region struct {
 }
 
 // Credits returns how many receives each end of a link posts.
-func Credits(window int) int { return max(16, window/(64<<10)) }
+func Credits(window int) int { return max(16, window/(128<<10)) }
 
 type linkState uint8
 
@@ -67,6 +72,7 @@ const sweepInterval = time.Second
 // link is the protocol's state for one Link. An offset crosses it at most once.
 type link struct {
 	Link
+	sizes  Sizes
 	state  linkState
 	serial uint64 // of the last frame; at first, of the peer's offer or answer
 
@@ -87,7 +93,7 @@ type link struct {
 }
 
 func (s *Session) newLink(l Link) *link {
-	return &link{Link: l, receives: uint64(Credits(s.config.Window)), sweepAt: rdma.Never}
+	return &link{Link: l, sizes: l.Sizes(), receives: uint64(Credits(s.config.Window)), sweepAt: rdma.Never}
 }
 
 func (l *link) credits() uint64 { return l.receives - (l.sent - l.peerSeen) }

@@ -195,7 +195,8 @@ func (s *Session) linkProved() {
 	}
 	p.name, p.everUp, p.settled, p.upSince = s.link.Name(), true, true, s.config.Host.Now()
 	s.tx.rewind()
-	s.rx.urgent = true
+	// The listener is not up until it hears this, so the dialler must know that it has.
+	s.rx.urgent, s.link.probeOwed = true, s.config.Dialer
 	s.config.Host.PathChanged(nil)
 }
 

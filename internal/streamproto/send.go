@@ -92,7 +92,13 @@ func (s *Session) Write(p []byte) int {
 }
 
 // segmentSize keeps several segments in a window, so that the two ends overlap.
-func (s *Session) segmentSize() int { return min(maxSegment, int(s.window/4)) }
+func (s *Session) segmentSize() int {
+	size := maxSegment / 2
+	if s.Up() {
+		size = s.link.sizes.Segment
+	}
+	return min(size, int(s.window/4))
+}
 
 func (s *Session) stall() {
 	if !s.tx.stalled {
@@ -106,7 +112,8 @@ func (s *Session) buffer(p []byte) int {
 	t, size := &s.tx, len(p)
 	if t.segments.Len() > 0 && !t.segments.Back().closed {
 		last := t.segments.Back()
-		if n := copy(last.block.Bytes[last.length:], p); n > 0 {
+		room := last.block.Bytes[last.length:]
+		if n := copy(room[:min(len(room), max(s.segmentSize()-last.length, 0))], p); n > 0 {
 			last.length += n
 			return n
 		}

@@ -1,0 +1,67 @@
+package stream
+
+import (
+	"context"
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"github.com/farwire/farwire/verbs"
+)
+
+const (
+	defaultSpin = 50 * time.Microsecond
+	// bulkSpins stretches the spin over the time that a long segment takes to arrive.
+	bulkSpins = 5
+	// forgivenMisses is how many spins in a row may find nothing. Each further
+	// one doubles the number of waits that sleep at once, up to 2^maxPenalty.
+	forgivenMisses = 4
+	maxPenalty     = 6
+)
+
+// spinners counts the goroutines that spin. Half of the processors are left to
+// those that have work.
+var (
+	spinners    atomic.Int32
+	maxSpinners = int32(max(runtime.GOMAXPROCS(0)/2, 1))
+)
+
+// spinner decides whether one link's waits poll before they sleep. The spin
+// inside CQ.Wait knows nothing of a stream's habits, and yields to the Go
+// scheduler, which wakes a thread that then competes with the peer for a core.
+type spinner struct {
+	misses int
+	skip   int // waits to come that will not spin
+}
+
+// wait is CQ.Wait. One goroutine calls it at a time.
+func (s *spinner) wait(ctx context.Context, cq *verbs.CQ, limit time.Duration, out []verbs.Completion) (int, error) {
+	if s.skip > 0 {
+		s.skip--
+	} else if limit > 0 {
+		if n, err := s.spin(ctx, cq, limit, out); n > 0 || err != nil {
+			return n, err
+		}
+	}
+	return cq.Wait(ctx, out)
+}
+
+func (s *spinner) spin(ctx context.Context, cq *verbs.CQ, limit time.Duration, out []verbs.Completion) (int, error) {
+	defer spinners.Add(-1)
+	if spinners.Add(1) > maxSpinners {
+		return 0, nil
+	}
+	for end := now().Add(limit); now() < end; {
+		if n, err := cq.Poll(out); n > 0 || err != nil {
+			s.misses = 0
+			return n, err
+		}
+		if err := ctx.Err(); err != nil {
+			return 0, err
+		}
+	}
+	if s.misses++; s.misses > forgivenMisses {
+		s.skip = 1 << min(s.misses-forgivenMisses, maxPenalty)
+	}
+	return 0, nil
+}
