@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/keyfile"
+	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/streamproto"
 	"github.com/farwire/farwire/verbs"
@@ -138,7 +139,7 @@ func (s *settings) checkFields() error {
 		return rdma.Errorf(verbs.ErrInvalid, "the only path allowed is TCP, and fallback to TCP is forbidden")
 	}
 	for _, name := range s.Devices {
-		if !s.wishes.NoLinks && !slices.Contains(schemes, schemeOf(name)) {
+		if !s.wishes.NoLinks && !slices.Contains(paths.Schemes, paths.Scheme(name)) {
 			return rdma.Errorf(verbs.ErrInvalid, "unknown device %q; a name starts with shm:, ibv: or roce:, or is %q alone", name, TCP)
 		}
 	}

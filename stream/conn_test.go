@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/net/nettest"
 
+	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/testenv"
 )
 
@@ -202,8 +203,8 @@ func TestRoundTripAllocatesNothing(t *testing.T) {
 		t.Skip("the race detector empties sync.Pools")
 	}
 	eachPath(t, func(t *testing.T, device string) {
-		if schemeOf(device) == "ibv" {
-			t.Skip("each call into libibverbs allocates")
+		if paths.Scheme(device) == "ibv" {
+			t.Skip("a Wait that parks allocates there")
 		}
 		a, b := connect(t, on(device))
 		for _, size := range []int{64, 1000, 256 << 10} {

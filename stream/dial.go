@@ -9,9 +9,7 @@ import (
 	"os"
 	"time"
 
-	"golang.org/x/net/ipv4"
-	"golang.org/x/net/ipv6"
-
+	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/streamproto"
 )
 
@@ -66,7 +64,7 @@ func (c Config) dial(ctx context.Context, tcpNetwork, address string) (*Conn, er
 }
 
 func (s *settings) establish(ctx context.Context, tcp *net.TCPConn) (*Conn, error) {
-	if err := s.checkDevices(ipOf(tcp.LocalAddr())); err != nil {
+	if err := s.checkDevices(paths.IP(tcp.LocalAddr())); err != nil {
 		return nil, errors.Join(err, tcp.Close())
 	}
 	began := time.Now()
@@ -86,7 +84,9 @@ type handshaker func(io.ReadWriter, streamproto.Wishes) (*streamproto.Terms, err
 
 // handshake makes a stream of tcp, or closes it.
 func (s *settings) handshake(ctx context.Context, tcp *net.TCPConn, shake handshaker) (*Conn, error) {
-	s.mark(tcp)
+	if err := paths.Mark(tcp, s.TrafficClass); err != nil {
+		s.Logger.Warn("TCP keeps the default traffic class", "error", err)
+	}
 	ctx, cancel := context.WithTimeoutCause(ctx, s.HandshakeTimeout, silenceError(s.HandshakeTimeout))
 	defer cancel()
 	stop := context.AfterFunc(ctx, func() { _ = tcp.SetDeadline(longAgo) })
@@ -110,22 +110,6 @@ func (e silenceError) Error() string {
 }
 func (silenceError) Timeout() bool { return true }
 func (silenceError) Unwrap() error { return os.ErrDeadlineExceeded }
-
-// mark sets TCP's traffic class, where the system allows that.
-func (s *settings) mark(tcp *net.TCPConn) {
-	if s.TrafficClass == 0 {
-		return
-	}
-	var err error
-	if class := int(s.TrafficClass &^ 3); ipOf(tcp.LocalAddr()).Is4() {
-		err = ipv4.NewConn(tcp).SetTOS(class)
-	} else {
-		err = ipv6.NewConn(tcp).SetTrafficClass(class)
-	}
-	if err != nil {
-		s.Logger.Warn("TCP keeps the default traffic class", "error", err)
-	}
-}
 
 // awaitPath waits for the first search for a path to end. If TCP will do, it
 // waits no longer than limit.

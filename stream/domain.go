@@ -3,6 +3,7 @@ package stream
 import (
 	"sync"
 
+	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/slab"
 	"github.com/farwire/farwire/verbs"
 )
@@ -59,7 +60,7 @@ var useWindows = true
 
 // sharedDomain returns the domain for all of a device's links, or nil if they may not share.
 func sharedDomain(dev *device) *domain {
-	if !useWindows || schemeOf(dev.key.name) == "shm" {
+	if !useWindows || paths.Scheme(dev.key.name) == "shm" {
 		return nil
 	}
 	d, err := newDomain(dev)

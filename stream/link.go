@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/slab"
 	"github.com/farwire/farwire/internal/streamproto"
@@ -53,7 +54,7 @@ func (l *link) Name() string { return l.name }
 
 // Sizes come from measurement; docs/streams.md has the figures.
 func (l *link) Sizes() streamproto.Sizes {
-	if schemeOf(l.name) == "shm" {
+	if paths.Scheme(l.name) == "shm" {
 		return streamproto.Sizes{Fetch: 1 << 10, Segment: 128 << 10}
 	}
 	// A segment and its notice just fill four of the largest datagrams.

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/streamproto"
 )
 
@@ -61,7 +62,7 @@ func (c Config) Listen(address string) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := s.checkDevices(ipOf(socket.Addr())); err != nil {
+	if err := s.checkDevices(paths.IP(socket.Addr())); err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Addr: socket.Addr(), Err: errors.Join(err, socket.Close())}
 	}
 	l := &Listener{settings: s, tcp: socket.(*net.TCPListener), ready: make(chan *Conn, backlog), slots: make(chan struct{}, backlog)}

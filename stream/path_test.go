@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/streamproto"
 	"github.com/farwire/farwire/verbs"
 )
@@ -130,10 +131,10 @@ func TestPeerReachesOnlyItsOwnMemory(t *testing.T) {
 func TestOfferCannotAimAtAThirdHost(t *testing.T) {
 	a, _ := connect(t, on(TCP))
 	elsewhere := netip.MustParseAddrPort("127.0.0.9:4791")
-	if _, err := a.vet("roce:?offload=off", elsewhere); !errors.Is(err, errors.ErrUnsupported) {
+	if _, err := paths.Vet(a, "roce:?offload=off", elsewhere); !errors.Is(err, errors.ErrUnsupported) {
 		t.Errorf("got %v", err)
 	}
-	if got, err := a.vet("roce://127.0.0.2", elsewhere); got != elsewhere || err != nil {
+	if got, err := paths.Vet(a, "roce://127.0.0.2", elsewhere); got != elsewhere || err != nil {
 		t.Errorf("a device with its own address got %v, %v", got, err)
 	}
 }

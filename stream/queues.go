@@ -1,6 +1,7 @@
 package stream
 
 import (
+	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/slab"
 	"github.com/farwire/farwire/internal/streamproto"
 	"github.com/farwire/farwire/verbs"
@@ -21,7 +22,7 @@ type queues struct {
 // open makes a QP with its receives posted. It does not need the lock.
 func (l *link) open() (*queues, error) {
 	c := l.conn
-	dev, err := devices.acquire(c.settings.deviceKey(l.name, ipOf(c.LocalAddr())))
+	dev, err := devices.acquire(c.settings.deviceKey(l.name, paths.IP(c.LocalAddr())))
 	if err != nil {
 		return nil, err
 	}

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/verbs"
 )
@@ -43,7 +44,7 @@ func (o offer) marshal() []byte {
 
 func parseOffer(b []byte) (offer, error) {
 	scheme, rest, _ := bytes.Cut(b, []byte(":"))
-	if !slices.Contains(schemes, string(scheme)) {
+	if !slices.Contains(paths.Schemes, string(scheme)) {
 		return offer{scheme: "unknown"}, rdma.Errorf(errors.ErrUnsupported, "this version has no device %.16q", scheme)
 	}
 	o := offer{scheme: string(scheme)}
@@ -72,7 +73,7 @@ func (l *link) report(err error, success func()) (ok bool) {
 func (l *link) prepare() (ours verbs.Endpoint, ok bool) {
 	q, err := l.open()
 	if err == nil {
-		ours, err = q.qp.Endpoint(ipOf(l.conn.RemoteAddr()))
+		ours, err = q.qp.Endpoint(paths.IP(l.conn.RemoteAddr()))
 	}
 	if ok = l.report(err, func() { l.queues = q }); !ok && q != nil {
 		q.close()
@@ -93,7 +94,7 @@ func (l *link) offer() {
 	if !ok {
 		return
 	}
-	ours := offer{scheme: schemeOf(l.name), endpoint: endpoint}
+	ours := offer{scheme: paths.Scheme(l.name), endpoint: endpoint}
 	if l.device.managed {
 		ours.token = make([]byte, tokenSize)
 		rand.Read(ours.token)
@@ -132,7 +133,7 @@ func (l *link) Connect(answer []byte) {
 }
 
 func (l *link) connect(peer verbs.Endpoint) (err error) {
-	if peer.Addr, err = l.conn.vet(l.name, peer.Addr); err != nil {
+	if peer.Addr, err = paths.Vet(l.conn.control.tcp, l.name, peer.Addr); err != nil {
 		return err
 	}
 	peer.MTU = l.capMTU(peer.MTU)

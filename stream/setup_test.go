@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/keyfile"
+	"github.com/farwire/farwire/internal/paths"
 )
 
 const patience = time.Minute
@@ -43,7 +44,7 @@ func on(device string) Config { return Config{Devices: []string{device}} }
 
 func each(t *testing.T, devices []string, test func(t *testing.T, device string)) {
 	for _, device := range devices {
-		t.Run(schemeOf(device), func(t *testing.T) { test(t, device) })
+		t.Run(paths.Scheme(device), func(t *testing.T) { test(t, device) })
 	}
 }
 
@@ -155,6 +156,7 @@ func flap(pause time.Duration, conns ...*Conn) (stop func()) {
 	done := make(chan struct{})
 	var flapper sync.WaitGroup
 	flapper.Go(func() {
+		moved := map[*Conn]uint64{}
 		for {
 			select {
 			case <-done:
@@ -163,10 +165,12 @@ func flap(pause time.Duration, conns ...*Conn) (stop func()) {
 			}
 			c := conns[rand.N(len(conns))]
 			c.do(func() {
-				if c.session.Up() {
+				// Each link moves something first, so that a slow machine still gets through.
+				if total := c.session.Counters.BytesReceived + c.session.Counters.BytesSent; c.session.Up() && total != moved[c] {
 					c.session.LinkFailed(errInjected)
 					c.session.SetDrained(true) // draining and resuming forgets the backoff
 					c.session.SetDrained(false)
+					moved[c] = total
 				}
 			})
 		}

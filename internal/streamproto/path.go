@@ -33,7 +33,7 @@ type path struct {
 	failures  int    // since a link last lasted
 	failedAt  rdma.Time
 	retryAt   rdma.Time
-	wanted    bool // data has moved since failedAt
+	wanted    bool // data has moved since the last round began
 	upSince   rdma.Time
 	downSince rdma.Time
 	name      string // of the link while it is up, and after the session's end
@@ -100,7 +100,7 @@ func (s *Session) offer() {
 
 func (s *Session) backOff() {
 	p := &s.path
-	p.candidate, p.round, p.wanted, p.failedAt = 0, nil, false, s.config.Host.Now()
+	p.candidate, p.round, p.failedAt = 0, nil, s.config.Host.Now()
 	if p.drained || p.refused == 1<<s.config.Candidates-1 {
 		return
 	}
@@ -128,7 +128,7 @@ func (s *Session) outageDeadline() rdma.Time {
 
 func (s *Session) tickPath(now rdma.Time) {
 	if now >= s.retryTime() {
-		s.path.due = true
+		s.path.due, s.path.wanted = true, false
 	}
 	if now >= s.outageDeadline() {
 		s.leave(fmt.Errorf("%w: %w for %v, and TCP is forbidden: %v", ErrCut, ErrNoPath, s.config.Patience, s.path.cause), false)

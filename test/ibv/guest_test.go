@@ -25,8 +25,7 @@ var guestJobs = []struct {
 	{"device", "./test/ibv", "^TestNIC", nil},
 	{"locked_memory", "./test/ibv", "^TestLockedMemory$",
 		[]string{"FARWIRE_TEST_MEMLOCK=1", "prlimit", "--memlock=65536", "setpriv", "--bounding-set=-ipc_lock"}},
-	// TestBothWaysDuringFailovers is left out: it cuts links faster than an emulated CPU can use them.
-	{"stream", "./stream", "^Test(Conn|ConnDuringFailovers|EachSize.*|FullWindows.*|Write.*|ConcurrentWrites.*|HalfClose.*|Abort.*|DialReturns.*)$/^ibv$", nil},
+	{"stream", "./stream", "^Test(Conn|ConnDuringFailovers|EachSize.*|FullWindows.*|Write.*|ConcurrentWrites.*|HalfClose.*|Abort.*|DialReturns.*|BothWays.*|DrainAndResume|LimitedDevice|PeerReaches.*|CloseThenExit.*|KilledPeer.*)$/^ibv$", nil},
 }
 
 // jobLimit allows for an emulated CPU on a loaded machine.
