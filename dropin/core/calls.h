@@ -28,16 +28,16 @@ struct fw_region {
 	unsigned int access;
 };
 
-/* The shim posts "begun" when the process exits, and the core then posts "done". */
-struct fw_exit {
-	sem_t begun, done;
+/* What the shim needs at exit and after a fork, when it cannot call the core. */
+struct fw_shared {
+	sem_t exit_begun, exit_done; /* posted by the shim and by the core */
+	int udp_port; /* set by the core when it opens the device */
 };
 
 #define FW_CALLS(X) \
-	X(init, (uint64_t guid, struct fw_exit *)) \
+	X(init, (uint64_t guid, struct fw_shared *)) \
 	X(sysfs_root, (char *path, size_t size)) \
-	/* Sets *udp_port to the port that the device is bound to. */ \
-	X(open_device, (struct ibv_context *, int *udp_port)) \
+	X(open_device, (struct ibv_context *)) \
 	X(close_device, (struct ibv_context *)) \
 	X(query_device, (struct ibv_device_attr_ex *)) \
 	X(query_port, (uint8_t port, struct ibv_port_attr *)) \
@@ -75,7 +75,7 @@ struct fw_exit {
 	X(post_send, (struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **bad)) \
 	X(post_recv, (struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **bad)) \
 	X(destroy_qp, (struct ibv_qp *, struct fw_reported *)) \
-	X(cm_command, (int fd, void *command, size_t size, int *udp_port)) \
+	X(cm_command, (int fd, void *command, size_t size)) \
 	X(cm_close, (int fd))
 
 struct fw_calls {

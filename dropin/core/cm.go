@@ -182,7 +182,7 @@ var cmCommands = map[C.__u32]struct {
 }
 
 //export fw_cm_command
-func fw_cm_command(fd C.int, data unsafe.Pointer, size C.size_t, port *C.int) C.int {
+func fw_cm_command(fd C.int, data unsafe.Pointer, size C.size_t) C.int {
 	call := &cmCall{input: unsafe.Slice((*byte)(data), size)}
 	header := decode[C.struct_rdma_ucm_cmd_hdr](call)
 	call.input, call.room = call.input[min(unsafe.Sizeof(*header), uintptr(size)):], int(header.out)
@@ -194,7 +194,7 @@ func fw_cm_command(fd C.int, data unsafe.Pointer, size C.size_t, port *C.int) C.
 		if cmChannels[fd] == nil {
 			cmChannels[fd] = &cmChannel{fd: int(fd)}
 		}
-		call.channel, *port = cmChannels[fd], C.int(udpPort)
+		call.channel = cmChannels[fd]
 		return command.run(call)
 	})
 }

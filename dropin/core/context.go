@@ -100,11 +100,10 @@ func destroy[Struct any](call string, pointer *Struct, reported *C.struct_fw_rep
 }
 
 //export fw_open_device
-func fw_open_device(c *C.struct_ibv_context, port *C.int) C.int {
+func fw_open_device(c *C.struct_ibv_context) C.int {
 	return control("ibv_open_device", func() error {
 		addGIDs(device.Info().Addrs...)
 		contextAt(c)
-		*port = C.int(udpPort)
 		return nil
 	})
 }

@@ -33,6 +33,7 @@ var (
 	limits  verbs.Limits
 	udpPort uint16
 	guid    C.uint64_t
+	shared  *C.struct_fw_shared
 	logger  = newLogger()
 
 	// Once exiting is set, threads that are still running see an idle device
@@ -57,10 +58,10 @@ func newLogger() *slog.Logger {
 }
 
 //export fw_init
-func fw_init(nodeGUID C.uint64_t, exit *C.struct_fw_exit) C.int {
-	guid = nodeGUID
+func fw_init(nodeGUID C.uint64_t, s *C.struct_fw_shared) C.int {
+	guid, shared = nodeGUID, s
 	go func() {
-		for C.sem_wait(&exit.begun) != 0 {
+		for C.sem_wait(&shared.exit_begun) != 0 {
 		}
 		mu.Lock()
 		exiting.Store(true)
@@ -68,7 +69,7 @@ func fw_init(nodeGUID C.uint64_t, exit *C.struct_fw_exit) C.int {
 			report("exit", device.Close())
 		}
 		mu.Unlock()
-		C.sem_post(&exit.done)
+		C.sem_post(&shared.exit_done)
 	}()
 	return 0
 }
@@ -101,6 +102,7 @@ func openDevice() error {
 	device, limits = opened, opened.Limits()
 	info := device.Info()
 	udpPort = portOf(info.Name)
+	shared.udp_port = C.int(udpPort)
 	addGIDs(info.Addrs...)
 	go dispatchEvents()
 	return nil

@@ -71,10 +71,10 @@ func checkTransition(kind verbs.QPType, from, to verbs.State, mask attrMask) err
 	}
 	required, optional := rule.required&^foreignAttrs[kind], rule.optional&^foreignAttrs[kind]
 	if missing := required &^ mask; missing != 0 {
-		return invalid("moving a %v QP from %v to %v needs %v too", kind, from, to, missing)
+		return invalid("moving this %v QP from %v to %v needs %v too", kind, from, to, missing)
 	}
 	if extra := mask &^ (required | optional | C.IBV_QP_STATE); extra != 0 {
-		return invalid("moving a %v QP from %v to %v does not take %v", kind, from, to, extra)
+		return invalid("moving this %v QP from %v to %v does not take %v", kind, from, to, extra)
 	}
 	return nil
 }

@@ -16,7 +16,7 @@
 
 struct fw_calls core;
 atomic_bool core_loaded;
-int udp_port;
+struct fw_shared shared;
 THREAD_LOCAL volatile int in_core;
 
 static THREAD_LOCAL bool thread_ready;
@@ -24,7 +24,6 @@ static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static unsigned int loads; /* in this process and its ancestors */
 static bool load_failed;
 static pid_t owner;
-static struct fw_exit exiting;
 
 static const char *find_core(char *path, size_t size)
 {
@@ -99,9 +98,9 @@ static const char *start_core(void)
 	relay_signals();
 	if ((problem = start(&core)))
 		return problem;
-	sem_init(&exiting.begun, 0, 0);
-	sem_init(&exiting.done, 0, 0);
-	core.init(device_guid(), &exiting);
+	sem_init(&shared.exit_begun, 0, 0);
+	sem_init(&shared.exit_done, 0, 0);
+	core.init(device_guid(), &shared);
 	setrlimit(RLIMIT_NOFILE, &files); /* Go has raised it, which would break select() */
 	owner = getpid();
 	return NULL;
@@ -162,9 +161,15 @@ __attribute__((destructor)) static void finish(void)
 		return;
 	clock_gettime(CLOCK_REALTIME, &deadline);
 	deadline.tv_sec += EXIT_SECONDS;
-	sem_post(&exiting.begun);
-	while (sem_timedwait(&exiting.done, &deadline) && errno == EINTR)
+	sem_post(&shared.exit_begun);
+	while (sem_timedwait(&shared.exit_done, &deadline) && errno == EINTR)
 		;
+}
+
+/* AddressSanitizer would refuse to start behind a preloaded library, though we hide none of its allocator. */
+const char *__asan_default_options(void)
+{
+	return "verify_asan_link_order=0";
 }
 
 void _exit(int status)

@@ -186,7 +186,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 		.mutex = PTHREAD_MUTEX_INITIALIZER,
 		.abi_compat = __VERBS_ABI_IS_EXTENDED,
 	};
-	int error = outer->context.async_fd < 0 ? errno : CORE(open_device, &outer->context, &udp_port);
+	int error = outer->context.async_fd < 0 ? errno : CORE(open_device, &outer->context);
 	if (error) {
 		free_context(outer);
 		return as_null(error);

@@ -35,7 +35,7 @@ static int run_cm_command(int fd, const void *command, size_t size)
 	do {
 		if (waits && (error = await_event(fd)))
 			break;
-		error = CORE(cm_command, fd, (void *)command, size, &udp_port);
+		error = CORE(cm_command, fd, (void *)command, size);
 	} while (waits && error == EAGAIN);
 	return error;
 }

@@ -42,7 +42,7 @@ static bool is_device_socket(int fd)
 	}
 	size = sizeof type;
 	return (address.any.sa_family == AF_INET || address.any.sa_family == AF_INET6) &&
-	       udp_port && ntohs(address.ip.sin6_port) == udp_port &&
+	       shared.udp_port && ntohs(address.ip.sin6_port) == shared.udp_port &&
 	       !getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &size) && type == SOCK_DGRAM;
 }
 

@@ -30,7 +30,7 @@
 
 extern struct fw_calls core;
 extern atomic_bool core_loaded;
-extern int udp_port;
+extern struct fw_shared shared;
 extern THREAD_LOCAL volatile int in_core;
 
 int enter_core(void);

@@ -50,6 +50,14 @@ func TestGoodGuest(t *testing.T)         { runCases(t, "guest", "-libverbs") }
 func TestConnectionManager(t *testing.T) { runCases(t, "cm", "-lrdmacm", "-libverbs") }
 func TestLoading(t *testing.T)           { runCases(t, "loader", "-ldl") }
 
+func TestAddressSanitizer(t *testing.T) {
+	s := newSandbox(t)
+	program := filepath.Join(s.home, "sanitized")
+	build(t, "cc", "-D_GNU_SOURCE", "-fsanitize=address", "-o", program, "test/dropin/testdata/verbs.c", "-libverbs")
+	// The test program does not free its buffers.
+	s.run(t, "env ASAN_OPTIONS=detect_leaks=0 %s threads_race_to_open", program).Wait(t)
+}
+
 // TestEveryPublicSymbol compares the drop-in's names and versions with those of the system's library.
 func TestEveryPublicSymbol(t *testing.T) {
 	public := regexp.MustCompile(`(?m) T (\w+@@IBVERBS_1\.\d+)$`)

@@ -139,10 +139,13 @@ func TestApplications(t *testing.T) {
 	pairs := []pair{{
 		name: "qperf", server: "qperf -lp PORT", overTCP: true, endless: true,
 		client: "qperf -lp PORT -t 1 -to 60 -cm1 HOST rc_lat rc_rdma_write_bw", prints: `(?s)latency += +[\d.]+.*bw += +[1-9]`,
-	}, {
-		name: "fi_pingpong", server: "fi_pingpong -p verbs -e msg -I 10 -S 4096 -c -B PORT", overTCP: true,
-		client: "fi_pingpong -p verbs -e msg -I 10 -S 4096 -c -P PORT HOST", prints: `4k +10 +=10`,
 	}}
+	for _, endpoint := range []string{"msg", "rdm", "dgram"} {
+		line := "fi_pingpong -p verbs -I 10 -S 1024 -c -e " + endpoint
+		pairs = append(pairs, pair{
+			name: "fi_pingpong " + endpoint, server: line + " -B PORT", client: line + " -P PORT HOST", overTCP: true, prints: `1k +10 +=10`,
+		})
+	}
 	pairs = append(pairs, ucxPerftest("ucx_perftest", "-t tag_bw -s 1048576"))
 	for _, verb := range []string{"write", "send"} {
 		pairs = append(pairs, pair{
