@@ -5,6 +5,8 @@ import (
 	"slices"
 	"testing"
 	"time"
+
+	"github.com/farwire/farwire/internal/testenv"
 )
 
 const second = time.Second
@@ -12,7 +14,11 @@ const second = time.Second
 // eachSeed runs a scenario with fixed seeds: its bounds are statistical, so a
 // fresh seed would now and then break one without any change to the code.
 func eachSeed(t *testing.T, name string, link bottleneck, scenario func(*testing.T, *bottleneck)) {
-	for seed := range uint64(2) {
+	seeds := uint64(2)
+	if testenv.Race {
+		seeds = 1 // the detector is slow, and the model has one goroutine
+	}
+	for seed := range seeds {
 		t.Run(fmt.Sprintf("%s/seed=%d", name, seed), func(t *testing.T) {
 			b := link
 			scenario(t, b.seed(seed))
