@@ -1,0 +1,216 @@
+package estats
+
+import (
+	"time"
+
+	"github.com/farwire/farwire/internal/rdma"
+)
+
+// Stamp names a moment in the life of a request.
+type Stamp uint8
+
+// The six timestamps.
+const (
+	posted Stamp = iota
+	Taken        // up by the engine
+	Sent         // its last packet, for the first time
+	Acked
+	Completed
+	polled
+	stampCount
+)
+
+// sample is a request that is being timed. A time that is not known is zero.
+type sample struct {
+	at     [stampCount]rdma.Time
+	length uint32
+	op     rdma.Op
+	status rdma.Status
+}
+
+// ends returns the first time and the last.
+func (s *sample) ends() (first, last rdma.Time) {
+	for _, at := range s.at {
+		if first == 0 {
+			first = at
+		}
+		last = max(last, at)
+	}
+	return first, last
+}
+
+// sampler times one request at a time, about once in samplePeriod.
+type sampler struct {
+	sample
+	busy    bool
+	stride  uint32 // requests between samples
+	taken   uint32
+	began   rdma.Time
+	typical time.Duration // a moving average of the whole time
+}
+
+const (
+	samplePeriod = time.Millisecond
+	maxStride    = 4096
+	// Only a signalled request has all six times, so one is worth waiting for.
+	signalPatience = 128
+)
+
+func (s *sampler) begin(now rdma.Time, op rdma.Op, length uint32) {
+	if gap := now.Sub(s.began); gap < samplePeriod/2 {
+		s.stride = min(2*s.stride+1, maxStride)
+	} else if gap > 2*samplePeriod {
+		s.stride = uint32(time.Duration(s.stride) * samplePeriod / gap)
+	}
+	s.sample, s.busy, s.began = sample{op: op, length: length}, true, now
+}
+
+// skip varies the stride, so as not to fall in step with the program's own pattern.
+func (s *sampler) skip() uint64 {
+	const golden = 2654435769
+	return uint64(s.stride/2) + uint64(s.taken*golden)*uint64(s.stride+1)>>32
+}
+
+func (p *Probe) sampleSoon() {
+	if !p.record.send.busy {
+		p.sendDue = min(p.sendDue, p.Requests)
+	}
+	if !p.record.receive.busy {
+		p.receiveDue = 0
+	}
+}
+
+// Post counts a send request, which has this index in its queue.
+func (p *Probe) Post(index uint64, wr *rdma.SendWR) {
+	p.RequestBytes += uint64(wr.Length)
+	if p.Requests++; p.Requests > p.sendDue {
+		p.follow(index, wr)
+	}
+}
+
+func (p *Probe) follow(index uint64, wr *rdma.SendWR) {
+	if wr.Flags&rdma.Unsignaled != 0 && p.Requests < p.sendDue+signalPatience {
+		return
+	}
+	now := p.Now()
+	s := &p.touch(now).send
+	s.begin(now, wr.Op, wr.Length)
+	s.at[posted], p.followed, p.sendDue = now, index+1, never
+}
+
+// Followed returns the index of the request that is being timed, if there is one.
+func (p *Probe) Followed() (index uint64, ok bool) { return p.followed - 1, p.followed != 0 }
+
+// Follows reports whether the request with this index is being timed.
+func (p *Probe) Follows(index uint64) bool { return p.followed == index+1 }
+
+// Has reports whether the followed request has got that far.
+func (p *Probe) Has(stamp Stamp) bool { return p.record.send.at[stamp] != 0 }
+
+// Stamp gives the followed request a time, unless it has that one already.
+func (p *Probe) Stamp(stamp Stamp, at rdma.Time) {
+	if s := &p.record.send; s.at[stamp] == 0 {
+		_, last := s.ends()
+		s.at[stamp] = max(at, last)
+	}
+}
+
+// Complete ends the followed request. Its completion is the newest that w's queue
+// holds; w is nil if it made none.
+func (p *Probe) Complete(status rdma.Status, w *Watch) {
+	s, now := &p.record.send, p.Now()
+	if status == rdma.StatusSuccess { // any step that is missing was taken just now
+		p.Stamp(Taken, now)
+		p.Stamp(Sent, now)
+		p.Stamp(Acked, now)
+	}
+	p.Stamp(Completed, now)
+	if s.status, p.followed = status, 0; w == nil {
+		p.finish(s)
+	} else {
+		w.add(p, s)
+	}
+}
+
+// Collect ends the followed request of a device that is seen only by polling it.
+func (p *Probe) Collect(status rdma.Status) {
+	s := &p.record.send
+	p.Stamp(polled, p.Now())
+	s.status, p.followed = status, 0
+	p.finish(s)
+}
+
+// Receive counts a receive, and reports whether to call TimeReceive.
+func (p *Probe) Receive(length uint32) bool {
+	p.ReceiveBytes += uint64(length)
+	p.Receives++
+	return p.Receives > p.receiveDue
+}
+
+// TimeReceive times the wait of the newest completion in w's queue.
+func (p *Probe) TimeReceive(c *rdma.Completion, w *Watch) {
+	now := p.Now()
+	s := &p.touch(now).receive
+	s.begin(now, c.Op, c.Length)
+	s.at[Completed], p.receiveDue = now, never
+	w.add(p, s)
+}
+
+const (
+	// A spike is this many times what is typical, and long enough for a person to care.
+	spikeFactor, spikeFloor = 8, 10 * time.Millisecond
+	samplesBeforeSpikes     = 8
+)
+
+func (p *Probe) finish(s *sampler) {
+	first, last := s.ends()
+	r, whole := p.touch(last), last.Sub(first)
+	p.monitor.add(&r.series, &s.sample)
+	if s.at[polled] != 0 && s.at[Completed] != 0 {
+		r.current.notePoll(s.at[polled].Sub(s.at[Completed]), s.at[Completed].Sub(first))
+	}
+	s.busy = false
+	if s.taken >= samplesBeforeSpikes && whole > max(spikeFactor*s.typical, spikeFloor) && s.status == rdma.StatusSuccess {
+		p.recordSpike(last, s)
+	}
+	s.taken++
+	s.typical += (whole - s.typical) / time.Duration(min(s.taken, 8))
+	if s == &r.send {
+		p.sendDue = p.Requests + s.skip()
+	} else {
+		p.receiveDue = p.Receives + s.skip()
+	}
+}
+
+// Watch follows samples through a CQ, under the lock of the CQ and its QPs.
+type Watch struct {
+	// Added counts the completions that the queue has been given.
+	Added   uint64
+	waiting rdma.Queue[watched]
+}
+
+type watched struct {
+	position uint64 // counting from one
+	probe    *Probe
+	sampler  *sampler
+}
+
+func (w *Watch) add(p *Probe, s *sampler) { *w.waiting.Push() = watched{w.Added, p, s} }
+
+// Polled says how many completions the program has taken in all.
+func (w *Watch) Polled(taken uint64) {
+	if w.waiting.Len() > 0 {
+		w.collect(taken)
+	}
+}
+
+func (w *Watch) collect(taken uint64) {
+	for w.waiting.Len() > 0 && w.waiting.Front().position <= taken {
+		entry := *w.waiting.Front()
+		*w.waiting.Front() = watched{}
+		if w.waiting.Pop(); entry.probe.On() {
+			entry.sampler.at[polled] = entry.probe.Now()
+			entry.probe.finish(entry.sampler)
+		}
+	}
+}
