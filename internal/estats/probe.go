@@ -88,8 +88,13 @@ const never = math.MaxInt64
 // On reports whether the probe takes notice of anything.
 func (p *Probe) On() bool { return p.monitor != nil }
 
-// Now reads the clock of a probe that is on.
-func (p *Probe) Now() rdma.Time { return p.monitor.now() }
+// Now reads the clock, or returns zero if the probe is off.
+func (p *Probe) Now() rdma.Time {
+	if !p.On() {
+		return 0
+	}
+	return p.monitor.now()
+}
 
 // Reset is for a QP whose requests have gone without completing.
 func (p *Probe) Reset() {
@@ -170,9 +175,9 @@ var limitNames = [limitCount]string{"", "receiver", "fence", "congestion", "peer
 // Limit returns what holds the QP back now.
 func (p *Probe) Limit() Limit { return p.limit }
 
-// SetLimit says what holds back the QP from now on. The probe must be on.
+// SetLimit says what holds back the QP from now on.
 func (p *Probe) SetLimit(now rdma.Time, limit Limit) {
-	if limit != p.limit {
+	if limit != p.limit && p.On() {
 		p.changeLimit(now, limit)
 	}
 }
@@ -193,11 +198,11 @@ func (p *Probe) accrue(now rdma.Time) {
 
 // Read copies out all that the probe knows. Whoever looks will look again, so the
 // next request is timed however seldom they come now.
-func (p *Probe) Read(subject Subject) Reading {
+func (p *Probe) Read(now rdma.Time, subject Subject) Reading {
 	if !p.On() {
-		return Reading{facts: subject.Facts(0), probe: *p}
+		return Reading{facts: subject.Facts(now), probe: *p}
 	}
-	reading := p.read(p.Now())
+	reading := p.read(now)
 	if r := p.record; r != nil {
 		reading.series = copySeries(r.series)
 		p.sampleSoon()

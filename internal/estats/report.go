@@ -47,6 +47,9 @@ type Device struct {
 	Causes    map[Cause]int     `json:"qp_findings,omitempty"`
 	Latencies []Latency         `json:"latencies,omitempty"`
 	Incidents []Incident        `json:"incidents,omitempty"`
+	// These count incidents, whether the recorder kept them or not.
+	Spikes   uint64 `json:"latency_spikes"`
+	Failures uint64 `json:"qp_errors"`
 }
 
 // QP is the report of one queue pair.

@@ -115,17 +115,20 @@ func (p *Probe) Stamp(stamp Stamp, at rdma.Time) {
 	}
 }
 
-// Complete ends the followed request. Its completion is the newest that w's queue
-// holds; w is nil if it made none.
-func (p *Probe) Complete(status rdma.Status, w *Watch) {
+// Complete ends the followed request. c is nil if it made no completion, and
+// otherwise the newest in w's queue.
+func (p *Probe) Complete(c *rdma.Completion, w *Watch) {
 	s, now := &p.record.send, p.Now()
-	if status == rdma.StatusSuccess { // any step that is missing was taken just now
+	if c != nil {
+		s.status = c.Status
+	}
+	if s.status == rdma.StatusSuccess { // any step that is missing was taken just now
 		p.Stamp(Taken, now)
 		p.Stamp(Sent, now)
 		p.Stamp(Acked, now)
 	}
 	p.Stamp(Completed, now)
-	if s.status, p.followed = status, 0; w == nil {
+	if p.followed = 0; c == nil {
 		p.finish(s)
 	} else {
 		w.add(p, s)
