@@ -293,6 +293,10 @@ const (
 	minPollDelay = 10 * time.Millisecond
 )
 
+func (r *recovery) isLossy(now rdma.Time) bool {
+	return r.lostAt != 0 && now.Sub(r.lostAt) < lossMemory
+}
+
 // awaitsPeer reports whether we need something more from the peer.
 func (qp *QP) awaitsPeer() bool {
 	x := qp.ext
@@ -307,7 +311,7 @@ func (qp *QP) armProbe(now rdma.Time) {
 	}
 	if r.probeAt == 0 {
 		delay, floor := r.rtt.timeout(), minProbeDelay
-		switch lossy := r.lostAt != 0 && now.Sub(r.lostAt) < lossMemory; {
+		switch lossy := r.isLossy(now); {
 		case r.rtt.smoothed == 0:
 			floor = firstProbeDelay
 		case r.inFlight == 0 && r.announced == 0 && (r.window == 0 || !lossy):

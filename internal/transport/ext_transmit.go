@@ -193,6 +193,9 @@ func (qp *QP) flagBacklog(d *draft) {
 // backlog returns how many bytes of the streams are waiting for their first
 // sending. It looks no further than a first grant.
 func (qp *QP) backlog() uint64 {
+	if qp.allSent() {
+		return 0
+	}
 	x := qp.ext
 	requests := x.out[requestStream].next
 	return max(qp.requestsEnd(requests+initialGrant+1), requests) - requests + x.responseEnd - x.out[responseStream].next
@@ -218,7 +221,28 @@ func (qp *QP) sendable(stream int, fresh bool, room int) (r byteRange, again boo
 	return r, again
 }
 
+// allSent reports whether every byte of both streams is in flight or delivered.
+func (qp *QP) allSent() bool {
+	x, q := qp.ext, &qp.sends
+	requests, responses := &x.out[requestStream], &x.out[responseStream]
+	return q.begun == q.Tail() && requests.next == q.position && responses.next == x.responseEnd &&
+		len(requests.lost)+len(responses.lost) == 0
+}
+
+// mayGoUnasked reports whether the last packet of a burst can do without a prompt
+// acknowledgement: nobody waits for it, and messages are going to and fro.
+func (qp *QP) mayGoUnasked(now rdma.Time, d *draft) bool {
+	if !qp.replies || d.sent.chunkCount != 1 || d.sent.chunks[0].stream != requestStream || !qp.allSent() || qp.ext.recovery.isLossy(now) {
+		return false
+	}
+	q := &qp.sends
+	return q.Len() > 0 && q.Back().start == d.sent.chunks[0].start && q.Back().flags&rdma.Unsignaled != 0 && !q.Back().op.AwaitsResponse()
+}
+
 func (qp *QP) hasSendable(fresh bool) bool {
+	if qp.allSent() {
+		return false
+	}
 	requests, _ := qp.sendable(requestStream, fresh, 0)
 	responses, _ := qp.sendable(responseStream, fresh, 0)
 	return requests.end > requests.start || responses.end > responses.start
@@ -255,7 +279,7 @@ func (qp *QP) addBatchOfData(now rdma.Time, b *batch) {
 		r.unrequested += d.size + len(d.tail)
 		more = inFlight < window && qp.hasSendable(inFlight+x.trailerLen()+3 < granted)
 		r.limited = inFlight >= window
-		if !more || rate != 0 || inFlight+x.trailerLen()+3 >= window || r.unrequested >= min(window/4, granted/4, qp.ackEvery()) {
+		if !more && !qp.mayGoUnasked(now, &d) || rate != 0 || inFlight+x.trailerLen()+3 >= window || r.unrequested >= min(window/4, granted/4, qp.ackEvery()) {
 			d.flags, r.unrequested = d.flags|wire.ExtAckNow, 0
 		}
 		qp.flagBacklog(&d)
@@ -275,12 +299,15 @@ func (qp *QP) addChunks(now rdma.Time, d *draft, fresh bool) bool {
 	if !qp.hasSendable(fresh) {
 		return false
 	}
-	if x.acks.due {
+	if x.acks.urgent || x.acks.due && x.acks.dueBy.Sub(now) < maxAckHold/2 {
 		qp.addAck(now, d)
 	}
 	d.sent.kind = packetData
-	stream, idle, again := int(x.recovery.sent.Tail()%2), 0, false
-	for d.sent.chunkCount < wire.MaxChunks && idle < 2 && len(d.tail) == 0 {
+	stream, idle, again := requestStream, 0, false
+	if x.responses.Len() > 0 {
+		stream = int(x.recovery.sent.Tail() % 2)
+	}
+	for d.sent.chunkCount < wire.MaxChunks && idle < 2 && len(d.tail) == 0 && (d.sent.chunkCount == 0 || !qp.allSent()) {
 		room := len(d.buf) - d.size - wire.ChunkLen
 		if room <= 0 {
 			break

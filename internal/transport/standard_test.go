@@ -2,7 +2,6 @@ package transport
 
 import (
 	"errors"
-	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -235,16 +234,6 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 		}
 		receives := []rdma.RecvWR{{Spans: b.span(0, 64)}}
 		done := make([]rdma.Completion, len(wrs))
-		carry := func(from, to *host) {
-			for from.ReleaseAcks(); ; {
-				t, ok := from.PollTransmit(n.now, n.buf, Offload{MaxSegments: 64, CountsIDs: true})
-				if !ok {
-					return
-				}
-				meta := Meta{From: netip.AddrPortFrom(t.From, from.config.SourcePorts[t.SourcePort]), To: t.To}
-				to.HandlePackets(n.now, &meta, t.Data, t.SegmentSize)
-			}
-		}
 		round := func() {
 			_, errRecv := b.PostRecv(receives)
 			if _, err := a.PostSend(n.now, wrs); err != nil || errRecv != nil {
@@ -254,7 +243,8 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 				for _, h := range n.hosts {
 					n.now += 10_000
 					h.HandleTimeout(n.now)
-					carry(h, n.hosts[index(h == a.host)])
+					h.ReleaseAcks()
+					n.carry(h, n.hosts[index(h == a.host)])
 				}
 			}
 			_, _ = a.sends.Poll(done)

@@ -90,13 +90,13 @@ func (d *Device) runBackground() {
 func (d *Device) serveLocked() bool {
 	now, moved := d.stepLocked(0)
 	for bulkAt := now; moved >= bulkBytes && now.Sub(bulkAt) < d.spin && now.Sub(d.roles.drivenAt) > drivingGap; {
-		d.conn.Disarm()
 		d.unlock()
 		runtime.Gosched()
 		d.lock()
 		if d.closed || d.roles.parked {
 			break
 		}
+		d.conn.Disarm()
 		var n int
 		if now, n = d.stepLocked(0); n >= bulkBytes {
 			bulkAt = now

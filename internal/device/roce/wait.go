@@ -89,6 +89,7 @@ func (d *Device) alertParkedLocked() {
 func (d *Device) parkLocked() {
 	r := &d.roles
 	if d.engine.ReleaseAcks(); d.engine.HasWork() && !d.sender.blocked() {
+		d.makeWayLocked()
 		return
 	}
 	timeout := time.Duration(-1)
