@@ -20,7 +20,7 @@ var layers = [][]string{
 	{"internal/fabric", "internal/report"},
 	{"internal"},
 	{"verbs"},
-	{"stream", "pmem", "internal/cli"},
+	{"stream", "pmem", "internal/cli", "internal/paths", "internal/slab"},
 	{"internal/store", "internal/nbd", "internal/perf", "internal/doctor", "dropin"},
 	{"cmd", "bench", "examples", "test"},
 }
@@ -58,7 +58,7 @@ func TestImportsPointDown(t *testing.T) {
 
 func TestUsersGetNoHeavyDependency(t *testing.T) {
 	light := []string{module, "golang.org/x/", "github.com/flynn/noise", "github.com/ebitengine/purego"}
-	for _, path := range goList(t, "-deps", "-f", "{{if not .Standard}}{{.ImportPath}}{{end}}", "./verbs", "./stream", "./pmem") {
+	for _, path := range goList(t, "-deps", "-f", "{{if not .Standard}}{{.ImportPath}}{{end}}", module+"verbs", module+"stream", module+"pmem/...") {
 		if !slices.ContainsFunc(light, func(prefix string) bool { return strings.HasPrefix(path, prefix) }) {
 			t.Errorf("the public packages import %s", path)
 		}
