@@ -142,3 +142,13 @@ func (s *State) Domains(pass func(Disk) bool) int {
 	}
 	return len(domains)
 }
+
+// Replaced reports whether another disk now runs under the name of this one.
+func (s *State) Replaced(id slot.DiskID) bool {
+	for other := range s.Live {
+		if other != id && s.Disks[other].Name == s.Disks[id].Name {
+			return true
+		}
+	}
+	return false
+}

@@ -85,10 +85,10 @@ func (k *keeper) pass(ctx context.Context) (time.Duration, error) {
 func (k *keeper) survey(s *meta.State) *survey {
 	v := &survey{revision: s.Revision, disks: maps.Clone(s.Disks), running: maps.Clone(s.Live), gone: map[slot.DiskID]bool{}}
 	absent := map[slot.DiskID]time.Time{}
-	for id, d := range s.Disks {
+	for id := range s.Disks {
 		if !s.Live[id] {
 			absent[id] = cmp.Or(k.absent[id], time.Now())
-			v.gone[id] = replaced(s, d) || v.passed(absent[id], k.RebuildAfter)
+			v.gone[id] = s.Replaced(id) || v.passed(absent[id], k.RebuildAfter)
 		}
 	}
 	if k.absent = absent; !s.Live[k.ID()] || slices.Min(slices.Collect(maps.Keys(s.Live))) != k.ID() {
@@ -115,21 +115,11 @@ func (k *keeper) survey(s *meta.State) *survey {
 	}
 	k.ownerless = ownerless
 	for id, d := range s.Disks {
-		if !s.Live[id] && !holds[id] && (!d.Usable() || replaced(s, d)) {
+		if !s.Live[id] && !holds[id] && (!d.Usable() || s.Replaced(id)) {
 			v.retired = append(v.retired, id)
 		}
 	}
 	return v
-}
-
-// replaced reports whether another disk now runs under the name of an absent one.
-func replaced(s *meta.State, d meta.Disk) bool {
-	for id := range s.Live {
-		if s.Disks[id].Name == d.Name {
-			return true
-		}
-	}
-	return false
 }
 
 // passed reports whether a wait is over, and if not has a pass run when it is.

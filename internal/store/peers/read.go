@@ -87,13 +87,34 @@ func (p *Pool) Fetch(ctx context.Context, disks []slot.DiskID, places []slot.Pla
 			}
 		}
 	}
-	switch {
-	case len(wanted) == 0:
+	if len(wanted) == 0 {
 		return nil
-	case len(failures) > 0:
-		return fmt.Errorf("no copy of %v can be read: %w", places[wanted[0]], errors.Join(failures...))
+	}
+	failure := errors.Join(failures...)
+	if failure == nil {
+		failure = p.confirmDamage(ctx, disks, places, wanted)
+	}
+	if failure != nil {
+		return fmt.Errorf("no copy of %v can be read: %w", places[wanted[0]], failure)
 	}
 	return fmt.Errorf("%v is %w", places[wanted[0]], ErrDamaged)
+}
+
+// confirmDamage has the nodes check the slots themselves: a fault on the way
+// must not make anyone give data up for lost.
+func (p *Pool) confirmDamage(ctx context.Context, disks []slot.DiskID, places []slot.Place, bad []int) error {
+	for _, disk := range disks {
+		for first, n := range Runs(bad, places) {
+			tags, err := p.Scan(ctx, disk, slot.Span{Place: places[first], Count: n})
+			if err != nil {
+				return err
+			}
+			if slices.ContainsFunc(tags.Tags, func(b byte) bool { return b != 0 }) {
+				return p.blame(disk, command.Failed, "its data is damaged on the way")
+			}
+		}
+	}
+	return nil
 }
 
 // fetchFrom returns the slots that are still wanted.

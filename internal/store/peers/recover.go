@@ -72,18 +72,24 @@ func (p *Pool) fence(ctx context.Context, e meta.Extent, salvage bool) ([]fenced
 	all, failures := make([]fencedCopy, len(e.Replicas)), make([]error, len(e.Replicas))
 	Each(e.Replicas, func(i int, disk slot.DiskID) { all[i], failures[i] = p.fenceCopy(ctx, disk, e.ID) })
 	var copies []fencedCopy
-	missing := 0
+	missing, replaced := 0, 0
 	for i, err := range failures {
 		if err == nil {
 			copies = append(copies, all[i])
 		} else if Is(err, command.Missing) {
 			missing++
+		} else {
+			p.DB.View(func(s *meta.State) {
+				if s.Replaced(e.Replicas[i]) {
+					replaced++
+				}
+			})
 		}
 	}
 	answers := len(copies) + missing
 	switch {
 	case len(copies) >= 2, answers == len(e.Replicas), salvage && answers > 0:
-	case len(copies) == 0 && missing >= 2: // it was never opened
+	case len(copies) == 0 && (missing >= 2 || missing == 1 && 1+replaced == len(e.Replicas)): // it was never opened
 	case len(copies) == 1 && !slices.Contains(copies[0].valid, false):
 	case len(copies) == 1:
 		return nil, fmt.Errorf("the only copy of extent %d that answers has flaws, so another is needed: %w", e.ID, errors.Join(failures...))

@@ -65,7 +65,8 @@ type Node struct {
 	command.Health
 }
 
-// Volume is a volume. Its Bytes count the extents that it wrote.
+// Volume is a volume. Its live bytes include those shared with clones, and the
+// rest of its Bytes count the extents that it wrote.
 type Volume struct {
 	Name        string `json:"name"`
 	Size        int64  `json:"size"`
@@ -228,7 +229,9 @@ func (m *summary) addCopies(e meta.Extent) {
 func (m *summary) addVolumes() {
 	domains := m.state.Domains(func(d meta.Disk) bool { return m.running(d.ID) })
 	for id, v := range m.volumes {
-		for extent := range m.state.Roots[id].Usage {
+		v.Live = 0
+		for extent, slots := range m.state.Roots[id].Usage {
+			v.Live += int64(slots) * block.Size
 			v.LeastCopies = min(v.LeastCopies, m.copies(m.state.Extents[extent]))
 		}
 		switch {

@@ -180,6 +180,9 @@ func (l *log) applyLocked(b *batch) {
 			l.v.index.Set(c.Range, 0)
 			l.unsaved++
 		}
+		if c.fresh || c.kind == slot.Trims {
+			l.userChanges++
+		}
 		l.done.note(c.request, nil)
 	}
 	l.next = b.at.Plus(b.slots())

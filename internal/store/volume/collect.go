@@ -27,11 +27,28 @@ var (
 )
 
 const (
-	// An extent's record and files count as this much garbage, so that tiny ones merge.
-	extentOverhead = 4
+	// A tiny extent's record and files count as garbage, so that such extents merge.
+	tinyExtent, extentOverhead = 16, 4
+	// How many rounds in a row may gain nothing.
+	futileRounds = 4
 	// How long nodes may take to delete what a checkpoint has let go.
 	freeingTime = 3 * time.Second
 )
+
+// progress notices when collection gains nothing, as its own checkpoints make garbage.
+type progress struct {
+	least, futile int // the least garbage seen since the user's last change, and rounds since
+}
+
+func (p progress) exhausted(garbage int) bool {
+	return p.futile >= futileRounds && garbage <= 2*p.least
+}
+
+func (p *progress) note(garbage int) {
+	if p.futile++; p.least == 0 || garbage < p.least || garbage > 2*p.least && p.futile > futileRounds {
+		*p = progress{least: garbage}
+	}
+}
 
 type holding struct {
 	id            slot.ExtentID
@@ -57,22 +74,27 @@ func (t *tidier) holdings() (held []holding) {
 			h.garbage = v.log.open.acknowledged
 		}
 		h.live = v.index.Needs(h.id)
-		h.garbage = max(h.garbage-h.live, 0) + extentOverhead
+		if h.garbage = max(h.garbage-h.live, 0); h.live < tinyExtent {
+			h.garbage += extentOverhead
+		}
 	}
 	return slices.DeleteFunc(held, func(h holding) bool { return h.live > 0 && t.stuck[h.id] })
 }
 
 // victims chooses the extents that free most for least, up to a round's worth.
 // Each round walks the index, so rounds grow with the volume.
-func (t *tidier) victims(p policy) map[slot.ExtentID]bool {
+func (t *tidier) victims(p policy) (victims map[slot.ExtentID]bool, garbage int) {
 	held := t.holdings()
-	var live, garbage, moving int
+	var live, moving int
 	for _, h := range held {
 		live, garbage = live+h.live, garbage+h.garbage
 	}
+	t.v.mu.Lock()
+	exhausted := t.progress.exhausted(garbage)
+	t.v.mu.Unlock()
 	borne := live/p.part + p.extents*t.v.ExtentSlots + min(p.slots, t.v.ExtentSlots)
-	if garbage <= borne {
-		return nil
+	if garbage <= borne || exhausted {
+		return nil, garbage
 	}
 	slices.SortFunc(held, func(a, b holding) int {
 		return cmp.Or(cmp.Compare(int64(a.live)*int64(b.garbage), int64(b.live)*int64(a.garbage)), cmp.Compare(a.id, b.id))
@@ -81,20 +103,21 @@ func (t *tidier) victims(p policy) map[slot.ExtentID]bool {
 	if p == whileFull {
 		budget = 1
 	}
-	victims := map[slot.ExtentID]bool{}
+	victims, left := map[slot.ExtentID]bool{}, garbage
 	for _, h := range held {
-		if h.live > 0 && (moving >= budget || garbage <= borne/2 || h.garbage*p.part < h.live) {
+		if h.live > 0 && (moving >= budget || left <= borne/2 || h.garbage*p.part < h.live) {
 			break
 		}
-		victims[h.id], moving, garbage = true, moving+h.live, garbage-h.garbage
+		victims[h.id], moving, left = true, moving+h.live, left-h.garbage
 	}
-	return victims
+	return victims, garbage
 }
 
 // mayFreeSpace reports whether collection has made room or is about to.
 func (t *tidier) mayFreeSpace() bool {
 	at := time.Duration(t.collected.Load())
-	return at > 0 && time.Since(t.born)-at < freeingTime || len(t.victims(whileFull)) > 0
+	victims, _ := t.victims(whileFull)
+	return at > 0 && time.Since(t.born)-at < freeingTime || len(victims) > 0
 }
 
 // collect does one round, if the policy calls for one: it moves what is live in
@@ -104,7 +127,7 @@ func (t *tidier) collect(p policy) (collected bool, err error) {
 	if at := time.Duration(t.collected.Load()); p == whileFull && at > 0 && time.Since(t.born)-at < freeingTime/6 {
 		return false, nil // the last round's room is not there yet
 	}
-	victims := t.victims(p)
+	victims, garbage := t.victims(p)
 	if len(victims) == 0 {
 		return false, nil
 	}
@@ -130,9 +153,14 @@ func (t *tidier) collect(p policy) (collected bool, err error) {
 		}
 	}
 	t.collected.Store(int64(time.Since(t.born)) + 1)
-	err = t.save()
+	if err := t.save(); err != nil {
+		return false, err
+	}
 	t.collected.Store(int64(time.Since(t.born)) + 1)
-	return true, err
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	t.progress.note(garbage)
+	return true, nil
 }
 
 func anyKey[K comparable](set map[K]bool, test func(K) bool) bool {

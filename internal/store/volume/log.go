@@ -25,6 +25,7 @@ type log struct {
 	waiting       int           // blocks in both
 	next          slot.Place    // all before it is in the index
 	unsaved       int           // changes since the last checkpoint
+	userChanges   int64         // ever
 	open          openExtent
 	seals         []chan struct{} // each is closed when the open extent has been sealed
 	starved       bool            // fresh data waits for room

@@ -29,8 +29,9 @@ type tidier struct {
 	tasks chan func()
 
 	// Under the volume's lock.
-	asleep bool                   // it has no timer
-	stuck  map[slot.ExtentID]bool // hold a block that cannot be read
+	asleep   bool // it has no timer
+	progress progress
+	stuck    map[slot.ExtentID]bool // hold a block that cannot be read
 
 	collected atomic.Int64 // when garbage was last let go, in nanoseconds from born
 	born      time.Time
@@ -115,13 +116,13 @@ func (t *tidier) do(ctx context.Context, task func() error) error {
 // step does what is urgent and, at a tick, the rest. It reports whether nothing is left.
 func (t *tidier) step(ticked bool) (settled bool, err error) {
 	v := t.v
-	if changes := v.Stats.Writes.Load() + v.Stats.Zeroes.Load(); changes != t.changes {
-		t.changes, t.changedAt = changes, time.Now()
-	}
-	idle := time.Since(t.changedAt) >= idleAfter
 	v.mu.Lock()
+	if v.log.userChanges != t.changes {
+		t.changes, t.changedAt, t.progress = v.log.userChanges, time.Now(), progress{}
+	}
 	due, starved, open := t.dueLocked(), v.log.starved, v.log.open
 	v.mu.Unlock()
+	idle := time.Since(t.changedAt) >= idleAfter
 	if asked := t.askedSnapshots(); due || len(asked) > 0 {
 		if err := t.checkpoint(asked); err != nil {
 			return false, err

@@ -62,7 +62,7 @@ type Volume struct {
 	ctx     context.Context
 	fail    context.CancelCauseFunc
 	running sync.WaitGroup
-	closed  sync.Once
+	closing wait.Places // a lock
 
 	log     *log
 	tidier  *tidier
@@ -78,7 +78,7 @@ var _ block.Device = (*Volume)(nil)
 func newVolume(c Config, name string) *Volume {
 	c.Timeout, c.ExtentSlots = cmp.Or(c.Timeout, DefaultTimeout), cmp.Or(c.ExtentSlots, slot.PerExtent)
 	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler)).With("volume", name)
-	v := &Volume{Config: c, name: name, db: c.Pool.DB, readers: map[slot.DiskID]*reader{}}
+	v := &Volume{Config: c, name: name, db: c.Pool.DB, closing: make(wait.Places, 1), readers: map[slot.DiskID]*reader{}}
 	v.ctx, v.fail = context.WithCancelCause(context.Background())
 	for i := range v.partial {
 		v.partial[i] = make(wait.Places, 1)
@@ -165,12 +165,12 @@ func (v *Volume) Err() error { return context.Cause(v.ctx) }
 // leave a checkpoint and a sealed log. If it cannot, nothing is lost: the next
 // attach takes longer.
 func (v *Volume) Close(ctx context.Context) (err error) {
-	v.closed.Do(func() {
-		if v.writer != nil && v.Err() == nil {
-			err = v.tidier.do(ctx, v.tidier.finish)
-		}
-		v.end(ctx)
-	})
+	v.closing <- struct{}{}
+	defer v.closing.Leave()
+	if v.writer != nil && v.Err() == nil {
+		err = v.tidier.do(ctx, v.tidier.finish)
+	}
+	v.end(ctx)
 	return err
 }
 

@@ -1,0 +1,107 @@
+//go:build linux || darwin
+
+package etcd
+
+import (
+	"context"
+	"flag"
+	"os"
+	"path/filepath"
+	"sync"
+	"testing"
+
+	"github.com/farwire/farwire/internal/store/call"
+	"github.com/farwire/farwire/internal/store/disk"
+	"github.com/farwire/farwire/internal/store/kv"
+	"github.com/farwire/farwire/internal/store/kv/kvtest"
+	"github.com/farwire/farwire/internal/store/meta"
+	"github.com/farwire/farwire/internal/store/node"
+	"github.com/farwire/farwire/internal/store/slot"
+)
+
+var seals = flag.Int("seals", 1500, "how many extents to seal within the quota")
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// start returns two clusters in one etcd.
+func start(t *testing.T, quota int64) (ours, other *Store) {
+	dir, err := os.MkdirTemp("/tmp", "etcd") // short enough for a socket
+	must(t, err)
+	t.Cleanup(func() { os.RemoveAll(dir) })
+	socket := filepath.Join(dir, "socket")
+	server, err := Embed(t.Context(), filepath.Join(dir, "data"), socket, quota)
+	must(t, err)
+	t.Cleanup(server.Close)
+	connect := func(name string) *Store {
+		store, err := Connect([]string{"unix://" + socket}, nil, name)
+		must(t, err)
+		t.Cleanup(func() { store.Close() })
+		return store
+	}
+	return connect("a"), connect("ab")
+}
+
+func TestEtcdKeepsTheContract(t *testing.T) {
+	t.Parallel()
+	ours, other := start(t, 64<<20)
+	must(t, meta.Create(t.Context(), other))
+	kvtest.Contract(t, ours)
+}
+
+// insist outlasts the timeouts of a loaded machine.
+func insist(t *testing.T, try func() error) {
+	t.Helper()
+	var err error
+	for range 20 {
+		if err = try(); err == nil {
+			return
+		}
+	}
+	t.Fatal(err)
+}
+
+func TestSealsStayWithinASmallQuota(t *testing.T) {
+	t.Parallel()
+	const quota = 4 << 20
+	ctx, cancel := context.WithCancel(t.Context())
+	store, _ := start(t, quota)
+	insist(t, func() error { return meta.Create(ctx, store) })
+	db, err := meta.Open(ctx, store)
+	must(t, err)
+	defer db.Close()
+	dir, err := disk.Lock(t.TempDir())
+	must(t, err)
+	defer dir.Close()
+	n, err := node.Open(node.Config{Dir: dir, DB: db, Back: call.Dialler(nil)})
+	must(t, err)
+	defer n.Close()
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer cancel()
+	running.Go(func() { n.Run(ctx, meta.Disk{Name: "keeper"}) })
+
+	must(t, db.CreateVolume(ctx, "disk", 1<<20, 1))
+	w, err := db.Acquire(ctx, "disk", "test")
+	must(t, err)
+	defer w.Release(context.Background())
+	var open slot.ExtentID
+	for i := range *seals {
+		insist(t, func() error {
+			next, err := w.Rotate(ctx, slot.At(open, 0), []slot.DiskID{n.ID()})
+			if err == nil && i%10 == 0 {
+				err = w.Checkpoint(ctx, meta.Root{Log: slot.At(next, 0)})
+			}
+			open = max(open, next)
+			return err
+		})
+	}
+	must(t, db.Await(ctx, func(s *meta.State) bool { return len(s.Extents) <= 20 }))
+	if err := store.Watch(ctx, 1, func([]kv.Item) { cancel() }); ctx.Err() != nil {
+		t.Errorf("the history was never compacted: %v", err)
+	}
+}

@@ -1,0 +1,10 @@
+package kvtest
+
+import (
+	"testing"
+	"testing/synctest"
+)
+
+func TestMemoryKeepsTheContract(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) { Contract(t, NewMemory()) })
+}

@@ -1,0 +1,227 @@
+package sim
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/farwire/farwire/internal/store/block"
+	"github.com/farwire/farwire/internal/store/meta"
+	"github.com/farwire/farwire/internal/store/status"
+	"github.com/farwire/farwire/internal/store/volume"
+)
+
+func (c *cluster) settle() status.Cluster {
+	time.Sleep(20 * time.Second)
+	return c.awaitHealth()
+}
+
+func (c *cluster) wantStored(most int) {
+	c.Helper()
+	for _, m := range c.nodes {
+		if held := m.drive.extentBytes(); held > most {
+			c.Errorf("%s holds %d bytes, more than %d", m.name, held, most)
+		}
+	}
+}
+
+func (a *attached) snapshot(name string) map[int64]uint64 {
+	a.c.Helper()
+	a.c.must(volume.Snapshot(a.c.Context(), a.config, name))
+	return maps.Clone(a.want)
+}
+
+func (c *cluster) verify(name string, want map[int64]uint64) *attached {
+	c.Helper()
+	a := c.attach("reader", name)
+	a.want = want
+	a.verify()
+	return a
+}
+
+func TestSpaceSettlesAfterOverwritesAndRebuilds(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		const blocks = 600
+		a := c.attach("a", volumeName)
+		a.write(0, blocks)
+		for round := range 10 {
+			for range blocks / 6 {
+				a.write(int64(c.n(blocks-5)), 6)
+			}
+			if round%2 == 1 {
+				c.wipe(c.nodes[round%3])
+				time.Sleep(time.Second)
+				c.awaitHealth()
+			}
+		}
+		s := c.settle()
+		c.wantStored(blocks * block.Size * 3 / 2)
+		if s.Volumes[0].Allocated != blocks*block.Size || s.Live < blocks*block.Size || s.Snapshot != 0 || s.Garbage > s.Live/2 {
+			c.Errorf("settled at %+v", s)
+		}
+
+		a.snapshot("disk@old")
+		a.write(0, blocks)
+		if s := c.settle(); s.Snapshot < blocks*block.Size {
+			c.Errorf("with a snapshot: %+v", s)
+		}
+		c.must(c.admin.DB.DeleteSnapshot(c.Context(), "disk@old"))
+		c.settle()
+		c.wantStored(blocks * block.Size * 3 / 2)
+		a.verify()
+	})
+}
+
+func TestRepairCollectionAndSnapshotDeletionTogether(t *testing.T) {
+	simulate(t, 4, func(c *cluster) {
+		a := c.attach("a", volumeName)
+		var kept []map[int64]uint64
+		for i := range 6 {
+			for range 40 {
+				a.write(int64(c.n(200)), 4)
+			}
+			kept = append(kept, a.snapshot(fmt.Sprint("disk@", i)))
+		}
+		c.must(c.admin.DB.Clone(c.Context(), "disk@1", "clone"))
+		c.wipe(c.nodes[0])
+		for i := 1; i < 6; i++ {
+			c.must(c.admin.DB.DeleteSnapshot(c.Context(), fmt.Sprint("disk@", i)))
+			for range 30 {
+				a.write(int64(c.n(200)), 4)
+			}
+		}
+		c.settle()
+		c.kill(c.nodes[1])
+		c.kill(c.nodes[2])
+		a.verify()
+		c.verify("disk@0", kept[0])
+		c.verify("clone", kept[1])
+	})
+}
+
+func TestClonesDivergeAndOutliveTheirOrigin(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		db := c.admin.DB
+		a := c.attach("a", volumeName)
+		a.write(0, 100)
+		a.kill() // so that taking the snapshot means a takeover
+		a.config = c.newHost("tool").config
+		frozen := a.snapshot("disk@s")
+		c.must(db.Clone(c.Context(), "disk@s", "clone"))
+		clone := c.verify("clone", maps.Clone(frozen))
+		clone.write(50, 100)
+		clone.trim(0, 10)
+		a.takeOver("b").kill()
+
+		snapshot := c.verify("disk@s", frozen)
+		if err := snapshot.tryWrite(0, 1); !errors.Is(err, block.ErrReadOnly) || !snapshot.ReadOnly() {
+			c.Errorf("writing to a snapshot gave %v", err)
+		}
+		c.wantError(db.DeleteVolume(c.Context(), volumeName), "has snapshots")
+		c.must(db.DeleteSnapshot(c.Context(), "disk@s"))
+		c.must(db.DeleteVolume(c.Context(), volumeName))
+		c.settle()
+		_, err := snapshot.read(1)
+		c.wantError(err, "snapshot has been deleted")
+		clone.verify()
+
+		clone.kill()
+		c.must(db.DeleteVolume(c.Context(), "clone"))
+		c.settle()
+		c.wantStored(0)
+	})
+}
+
+func TestAFullDiskRefusesWritesAndAllowsTheRest(t *testing.T) {
+	for _, how := range []string{"by the volume", "by something else"} {
+		t.Run(how, func(t *testing.T) {
+			simulate(t, 3, func(c *cluster) {
+				full := c.nodes[1].drive
+				full.set(func(d *drive) { d.size = 8 << 20 })
+				a := c.attach("a", volumeName)
+				a.write(0, 900)
+				if time.Sleep(5 * time.Second); how == "by something else" {
+					full.set(func(d *drive) { d.taken = d.freeLocked() })
+				}
+				var err error
+				for next := int64(900); err == nil; next += 10 {
+					c.within(10*time.Second, "a write", func() { err = a.tryWrite(next, 10) })
+				}
+				if s := c.status(); !errors.Is(err, block.ErrNoSpace) || !s.Nodes[1].Full || s.DegradedExtents > 0 {
+					c.Fatalf("got %v, with %+v", err, s)
+				}
+				a.verify()
+				for first := int64(0); first < 2000; first += 10 {
+					a.trim(first, 9)
+				}
+				for range 5 { // overwriting waits for the collector, and does not fail
+					a.write(0, 100)
+				}
+				a.verify()
+				a.kill()
+				a.takeOver("b").kill()
+				c.must(c.admin.DB.DeleteVolume(c.Context(), volumeName))
+				c.settle()
+				c.wantStored(0)
+			})
+		})
+	}
+}
+
+func TestTheLargestVolumeIsThinAndZeroesTakeNoSpace(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		const last = meta.MaxSize/block.Size - 1
+		a := c.attach("a", volumeName)
+		a.write(last, 1)
+		a.write(0, 512)
+		c.must(block.Do(a.Volume, block.Request{Op: block.Write, Offset: 1 << 30, Data: make([]byte, 8<<20)}))
+		c.must(block.Do(a.Volume, block.Request{Op: block.Zero, Offset: 1<<40 + 7, Length: 1 << 40}))
+		runs, err := a.Runs(100, meta.MaxSize-100, 10)
+		want := []block.Run{{Length: 512*block.Size - 100}, {Length: (last - 512) * block.Size, Hole: true}, {Length: block.Size}}
+		if err != nil || !slices.Equal(runs, want) {
+			c.Errorf("the runs are %v, %v; want %v", runs, err, want)
+		}
+		if err := a.tryWrite(last, 2); !errors.Is(err, block.ErrRange) {
+			c.Errorf("writing past the end gave %v", err)
+		}
+		c.wantStored(560 * block.Size)
+		a.trim(0, last+1)
+		if s := c.settle(); s.Live != 0 {
+			c.Errorf("%d bytes are live in an empty volume", s.Live)
+		}
+		c.wantStored(extentSlots * block.Size)
+		a.kill()
+		a.takeOver("b")
+	})
+}
+
+func TestAnyOffsetAndLengthBehaveAsInAFile(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		c.must(c.admin.DB.CreateVolume(c.Context(), "small", 10*block.Size+512, 3))
+		a := c.attach("a", "small")
+		c.must(c.admin.DB.Grow(c.Context(), "small", 3<<19+512))
+		time.Sleep(time.Second)
+		file := make([]byte, 3<<19+512)
+		for i := range 300 {
+			offset := c.n(len(file))
+			part := file[offset:][:c.n(min(len(file)-offset, []int{600, 20000, 2 << 20}[i%30/14])+1)]
+			r := block.Request{Op: block.Op(c.n(3)), Offset: int64(offset), Length: int64(len(part)), Data: bytes.Repeat([]byte{byte(i)}, len(part))}
+			if c.must(block.Do(a.Volume, r)); r.Op == block.Write {
+				copy(part, r.Data)
+			} else if r.Op == block.Zero {
+				clear(part)
+			} else if !bytes.Equal(part, r.Data) {
+				c.Fatalf("%d bytes at %d differ", len(part), offset)
+			}
+		}
+		a.kill()
+		got := make([]byte, len(file))
+		if c.must(block.Do(c.attach("b", "small").Volume, block.Request{Data: got})); !bytes.Equal(got, file) {
+			c.Error("the volume differs after a takeover")
+		}
+	})
+}
