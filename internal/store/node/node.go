@@ -50,8 +50,9 @@ type Config struct {
 // Node is a call.Handler for both its front end and its back end.
 type Node struct {
 	Config
-	disk *disk.Disk
-	pool *peers.Pool
+	disk       *disk.Disk
+	pool       *peers.Pool
+	forwarders wait.Crew
 
 	read, written, rebuilt, scrubbed, mended atomic.Int64
 
@@ -86,6 +87,7 @@ func (n *Node) ID() slot.DiskID { return n.disk.ID() }
 
 // Close may be called once Run and every Handle have returned.
 func (n *Node) Close() {
+	n.forwarders.Close()
 	n.pool.Close()
 	n.disk.Close()
 }

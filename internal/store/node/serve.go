@@ -124,7 +124,9 @@ func (n *Node) everywhere(ctx context.Context, cmd command.Command, data []byte,
 	var low [command.MaxForward + 1]bool
 	var others sync.WaitGroup
 	for i, other := range cmd.Forwarded() {
-		others.Go(func() {
+		others.Add(1)
+		n.forwarders.Go(func() {
+			defer others.Done()
 			x := peers.NewExchange()
 			defer x.Release()
 			x.Out = data

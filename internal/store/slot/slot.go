@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"hash/crc32"
 
+	"github.com/farwire/farwire/internal/crc32c"
 	"github.com/farwire/farwire/internal/store/block"
 	"github.com/farwire/farwire/internal/store/call"
 )
@@ -86,10 +87,9 @@ func (t Tag) Block() int64 { return int64(binary.LittleEndian.Uint64(t) & (1<<ki
 // when this one was sent. It tells damage from a torn tail.
 func (t Tag) Acknowledged() int { return int(binary.LittleEndian.Uint32(t[8:])) }
 
-// The place seeds the CRC, so that a slot is valid nowhere else.
+// The place is mixed in, so that a slot is valid nowhere else.
 func (t Tag) checksum(at Place, data []byte) uint32 {
-	seed := uint32(at) ^ uint32(at>>32)
-	return crc32.Update(crc32.Update(seed, castagnoli, t[:12]), castagnoli, data)
+	return crc32.Update(crc32c.Sum(data), castagnoli, t[:12]) ^ uint32(at) ^ uint32(at>>32)
 }
 
 // Set fills in the tag.

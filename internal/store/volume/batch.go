@@ -110,6 +110,9 @@ func (l *log) unchangedLocked(c *change, b *batch) bool {
 
 // send builds the slots and appends them. It only reads b.changes.
 func (v *Volume) send(b *batch) {
+	if b.slots() == 0 {
+		return
+	}
 	slots := slot.Batch{Tags: b.Body[:b.slots()*slot.TagSize]}
 	if only := &b.changes[0]; len(b.changes) == 1 && b.trims == 0 {
 		slots.Data = only.data

@@ -113,10 +113,15 @@ func (l *log) run() {
 	for v.ctx.Err() == nil {
 		v.mu.Lock()
 		l.landLocked()
-		l.launchLocked()
+		own := l.launchLocked()
 		stuck := l.flying.len() == 0 && (l.fresh.len()+l.upkeep.len()+len(l.seals) > 0 || l.open.broken)
 		v.mu.Unlock()
 		v.complete(&l.done)
+		if own != nil {
+			v.send(own)
+			own.returned = true
+			continue
+		}
 		if stuck {
 			l.advance()
 			continue
@@ -167,11 +172,13 @@ func (l *log) landLocked() {
 	l.spare, l.flying = append(l.spare, rest...), queue[*batch]{}
 }
 
-func (l *log) launchLocked() {
+// launchLocked starts what batches it may. It returns one that is small and
+// alone, for the caller to send: handing it over would cost two wake-ups.
+func (l *log) launchLocked() *batch {
 	for o := &l.open; o.sent < o.limit && !o.broken && len(l.seals) == 0; {
 		if l.upkeep.len() == 0 && (l.fresh.len() == 0 || o.low) ||
 			l.flying.len() == maxFlying || l.flying.len() > 0 && l.waiting < fullCall {
-			return
+			break
 		}
 		if len(l.spare) == 0 {
 			l.spare = append(l.spare, new(batch))
@@ -194,13 +201,15 @@ func (l *log) launchLocked() {
 		o.sent += b.slots()
 		b.returned = false
 		l.flying.push(b)
-		go func() {
-			if b.slots() > 0 {
-				l.v.send(b)
-			}
+		if l.flying.len() == 1 && b.slots() < fullCall {
+			return b
+		}
+		l.v.running.Go(func() {
+			l.v.send(b)
 			l.returned <- b
-		}()
+		})
 	}
+	return nil
 }
 
 // failLocked ends the queued changes for which cause gives an error.

@@ -61,7 +61,7 @@ type Volume struct {
 	// ctx ends, with the cause, when the volume can do no more I/O.
 	ctx     context.Context
 	fail    context.CancelCauseFunc
-	running sync.WaitGroup
+	running wait.Crew
 	closing wait.Places // a lock
 
 	log     *log
@@ -178,7 +178,7 @@ func (v *Volume) end(ctx context.Context) {
 	v.mu.Lock() // so that no Submit is half-way to starting a goroutine
 	v.fail(block.ErrClosed)
 	v.mu.Unlock()
-	v.running.Wait()
+	v.running.Close()
 	if v.writer != nil {
 		v.writer.Release(ctx)
 	}
