@@ -84,7 +84,7 @@ func TestAStoredClusterOfFormatOneOpens(t *testing.T) {
 	must(t, err)
 	must(t, damaged.Close())
 
-	d := startDev(t, dir)
+	d := startDev(t, dir, "--scrub-every", "1000000h")
 	d.run(0, "1 blocks mended, 0 lost", "scrub")
 	blocks := func(values ...byte) (data []byte) {
 		for _, value := range values {

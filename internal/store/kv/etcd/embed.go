@@ -24,7 +24,6 @@ func Embed(ctx context.Context, dir, socket string, quota int64) (*Server, error
 	config.QuotaBackendBytes = quota
 	config.ListenPeerUrls = nil
 	config.ListenClientUrls = []url.URL{{Scheme: "unix", Path: socket}}
-	config.AdvertiseClientUrls = config.ListenClientUrls
 	config.EnableGRPCGateway = false
 	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.NewNop())
 	e, err := embed.StartEtcd(config)
