@@ -7,55 +7,85 @@ import (
 	"github.com/farwire/farwire/internal/store/block"
 )
 
-// Complete implements block.Sink.
+// Complete implements block.Sink. It writes what the socket takes at once,
+// since waking another goroutine costs more than that.
 func (s *session) Complete(finished []*block.Request) {
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	for _, r := range finished {
 		s.finished = append(s.finished, &s.slots[r.Tag])
 	}
-	s.mu.Unlock()
-	s.work.Signal()
+	if s.socket != nil && !s.writing {
+		s.beginLocked()
+		s.mu.Unlock()
+		s.gather()
+		s.unsent = s.socket.writeSome(s.unsent)
+		if len(s.unsent) == 0 {
+			s.release(s.ready)
+		}
+		s.mu.Lock()
+		s.stalled = len(s.unsent) > 0
+		s.writing = s.stalled
+	}
+	if s.writerIsDueLocked() {
+		s.work.Signal()
+	}
 }
 
 func (s *session) finish(r *request) { s.Complete([]*block.Request{&r.Request}) }
 
+func (s *session) writerIsDueLocked() bool {
+	return s.stalled || !s.writing && (len(s.finished) > 0 || s.ended && len(s.free) == windowRequests)
+}
+
+func (s *session) beginLocked() {
+	s.writing, s.ready, s.finished = true, s.finished, s.ready[:0]
+}
+
 // writeReplies runs until reading has ended and every slot is free. After a
 // failure it only frees them.
 func (s *session) writeReplies() (err error) {
-	var ready []*request
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	for {
-		if ready = s.nextReplies(ready[:0]); len(ready) == 0 {
-			return err
+		for !s.writerIsDueLocked() {
+			s.work.Wait()
+		}
+		fresh := !s.stalled
+		if s.stalled = false; fresh {
+			if len(s.finished) == 0 {
+				return err
+			}
+			s.beginLocked()
+		}
+		s.setWriteDeadlineLocked(time.Now().Add(stallTimeout))
+		s.mu.Unlock()
+		if fresh {
+			s.gather()
 		}
 		if err == nil {
-			if err = s.write(ready); err != nil {
+			if err = s.write(); err != nil {
 				s.conn.Close()
 			}
 		}
-		s.release(ready)
+		s.release(s.ready)
+		s.mu.Lock()
+		s.writing = false
+		s.setWriteDeadlineLocked(time.Time{})
 	}
 }
 
-// nextReplies waits for finished requests, and keeps spare for the next ones.
-func (s *session) nextReplies(spare []*request) []*request {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for len(s.finished) == 0 && (!s.ended || len(s.free) < windowRequests) {
-		s.work.Wait()
-	}
-	patience := stallTimeout
+func (s *session) setWriteDeadlineLocked(t time.Time) {
 	if s.stopping {
-		patience = shutdownGrace
+		t = time.Now().Add(shutdownGrace)
 	}
-	_ = s.conn.SetWriteDeadline(time.Now().Add(patience)) // if it is closed, the write says so
-	ready := s.finished
-	s.finished = spare
-	return ready
+	_ = s.conn.SetWriteDeadline(t) // if it is closed, the write says so
 }
 
-func (s *session) write(ready []*request) error {
+// gather makes s.unsent of s.ready.
+func (s *session) gather() {
 	s.parts = s.parts[:0]
-	for _, r := range ready {
+	for _, r := range s.ready {
 		s.encode(r)
 		s.parts = append(s.parts, r.head)
 		if r.command == cmdRead && r.Err == nil && len(r.buffer) > 0 {
@@ -63,6 +93,9 @@ func (s *session) write(ready []*request) error {
 		}
 	}
 	s.unsent = s.parts
+}
+
+func (s *session) write() error {
 	if s.buffered == nil {
 		_, err := s.unsent.WriteTo(s.conn)
 		return err

@@ -1,8 +1,8 @@
 // Package nbd serves block devices over the Network Block Device protocol.
 //
 // A connection has two goroutines. One parses requests and submits all that
-// one read brought as a batch. The other writes all finished replies with one
-// system call.
+// one read brought as a batch. Whoever finishes requests writes their replies
+// with one system call, and leaves to the other goroutine what would block.
 package nbd
 
 import (

@@ -30,6 +30,7 @@ type request struct {
 // session is the transmission phase of one connection.
 type session struct {
 	conn                   net.Conn
+	socket                 *socket // nil if conn has no quicker way
 	dev                    block.Device
 	structured, allocation bool
 	shared                 *semaphore.Weighted
@@ -39,7 +40,8 @@ type session struct {
 	reader *bufio.Reader
 	batch  []*block.Request // parsed, and not yet submitted
 
-	// The writing goroutine's own.
+	// These belong to whoever has set writing.
+	ready         []*request    // those being answered
 	buffered      *bufio.Writer // for TLS, which would make a record of each part
 	parts, unsent net.Buffers
 
@@ -49,12 +51,15 @@ type session struct {
 	free     []*request
 	held     int
 	finished []*request
+	writing  bool // replies are being written
+	stalled  bool // and the rest of them is left to the writing goroutine
 	ended    bool // no more requests will be read
 	stopping bool // the server is shutting down
 }
 
 func newSession(h *handshake, shared *semaphore.Weighted) *session {
 	s := &session{conn: h.conn, dev: h.dev, structured: h.structured, allocation: h.allocation, shared: shared}
+	s.socket = newSocket(h.conn)
 	s.room.L, s.work.L = &s.mu, &s.mu
 	s.reader = bufio.NewReaderSize(s, readAhead)
 	if h.secure {
@@ -108,7 +113,9 @@ func (s *session) setReadDeadline(t time.Time) {
 
 // Read feeds s.reader. As it may block, it first submits what has been parsed.
 func (s *session) Read(p []byte) (int, error) {
-	s.submit()
+	if s.submit(); s.socket != nil {
+		return s.socket.Read(p)
+	}
 	return s.conn.Read(p)
 }
 
