@@ -16,16 +16,17 @@ type caller struct {
 	// Each slot's window, or nil if the device has none.
 	windows  [call.Depth]*verbs.MW
 	bindings [call.Depth]verbs.Binding
+	lent     verbs.Remote // of no length unless the node lends a region
 
 	mu   sync.Mutex
 	idle []*slot // the last used is used next, as its memory is warm
 }
 
-func newCaller(l *link) *caller {
-	c := &caller{link: l, credits: make(chan struct{}, call.Depth)}
+func newCaller(l *link, lent verbs.Remote) *caller {
+	c := &caller{link: l, lent: lent, credits: make(chan struct{}, call.Depth)}
 	for i := range call.Depth {
 		c.idle = append(c.idle, &l.slots[i])
-		if l.host.noWindows {
+		if l.host.noWindows || lent.Length > 0 {
 			continue
 		}
 		if window, err := l.pd.NewMW(verbs.MWType2); err == nil {
@@ -75,35 +76,36 @@ func (c *caller) do(ctx context.Context, x *call.Call, flags uint8) error {
 		c.mu.Unlock()
 		<-c.credits
 	}()
+	if ctx.Done() != nil {
+		defer context.AfterFunc(ctx, c.abandon)()
+	}
 	s.out.next()
 	s.in.next()
 	m := message{flags: flags, command: x.Command, bulk: len(x.Out), room: len(x.In)}
 	if m.bulk+m.room > maxInline {
-		return c.stopOn(c.byKey(ctx, s, x, &m))
+		return c.stopOn(c.large(s, x, &m))
 	}
-	return c.stopOn(c.inline(ctx, s, x, &m))
+	return c.stopOn(c.inline(s, x, &m))
 }
 
-func (c *caller) inline(ctx context.Context, s *slot, x *call.Call, m *message) error {
+func (c *caller) abandon() { c.fail(errAbandoned) }
+
+func (c *caller) inline(s *slot, x *call.Call, m *message) error {
 	m.flags, m.inline = m.flags|flagInline, x.Out
-	if err := c.post(c.send(s, m)); err != nil {
-		return err
+	reply, err := c.exchange(s, m, c.send(s, m))
+	if err == nil {
+		copy(x.In, reply.inline)
+		c.finish(x, &reply)
 	}
-	reply, id, err := c.await(ctx, s, m)
-	if err != nil {
-		return err
-	}
-	copy(x.In, reply.inline)
-	return c.finish(x, &reply, id)
+	return err
 }
 
-// byKey lets the node at the call's buffer, or with a key at a sealed copy.
-func (c *caller) byKey(ctx context.Context, s *slot, x *call.Call, m *message) error {
-	buffer, access := x.Out, verbs.RemoteRead
+// large moves the data of the call's own buffer, or with a key of a sealed copy.
+func (c *caller) large(s *slot, x *call.Call, m *message) (err error) {
+	buffer, sealed := x.Out, s.out.overhead() > 0
 	if m.room > 0 {
-		buffer, access = x.In, verbs.RemoteWrite
+		buffer = x.In
 	}
-	sealed := s.out.overhead() > 0
 	if sealed {
 		buffer = c.host.Get(len(buffer) + sealSize)
 		defer c.host.Put(buffer)
@@ -111,57 +113,85 @@ func (c *caller) byKey(ctx context.Context, s *slot, x *call.Call, m *message) e
 			s.out.sealBulk(buffer, x.Out)
 		}
 	}
-	exposed, err := c.offer(s, m, buffer, access)
-	if err != nil {
-		exposed.release()
-		return err
+	var reply answer
+	if c.lent.Length > 0 {
+		reply, err = c.byLoan(s, m, buffer)
+	} else {
+		reply, err = c.byKey(s, m, buffer)
 	}
-	reply, id, err := c.await(ctx, s, m)
-	if exposed.release(); err == nil && sealed && reply.bulk > 0 {
+	if err == nil && sealed && reply.bulk > 0 {
 		err = s.in.openBulk(x.In, buffer[:reply.bulk+sealSize])
 	}
-	if err != nil {
-		return err
+	if err == nil {
+		c.finish(x, &reply)
 	}
-	return c.finish(x, &reply, id)
+	return err
 }
 
-// offer opens a key to buffer and sends the command. The key is a window's if
-// it can be, and else that of a registration which lasts for this call.
-func (c *caller) offer(s *slot, m *message, buffer []byte, access verbs.Access) (region, error) {
-	window := c.windows[s.number]
+// byKey opens a key to buffer for the node. The key is a window's if it can be,
+// and else that of a registration which lasts for this call.
+func (c *caller) byKey(s *slot, m *message, buffer []byte) (answer, error) {
+	window, access, local := c.windows[s.number], verbs.RemoteRead, verbs.Access(0)
+	if m.room > 0 {
+		access, local = verbs.RemoteWrite, verbs.LocalWrite
+	}
 	if chunk, _ := c.host.find(buffer); chunk < 0 || window == nil {
-		if access == verbs.RemoteWrite {
-			access |= verbs.LocalWrite
-		}
-		r, err := c.registerAlone(buffer, access)
+		r, err := c.registerAlone(buffer, local|access)
 		if err != nil {
-			return r, err
+			return answer{}, err
 		}
+		defer r.release()
 		m.remote = r.mr.Remote()
-		return r, c.post(c.send(s, m))
+		return c.exchange(s, m, c.send(s, m))
 	}
 	r, err := c.register(buffer)
 	if err != nil {
-		return r, err
+		return answer{}, err
 	}
 	binding := &c.bindings[s.number]
 	*binding = window.Binding(r.mr, r.offset, r.length, access)
 	m.remote, m.flags = binding.Remote(), m.flags|flagRevoke
-	return r, c.post(verbs.SendWR{Op: verbs.OpBind, Bind: binding}, c.send(s, m))
+	return c.exchange(s, m, verbs.SendWR{Op: verbs.OpBind, Bind: binding}, c.send(s, m))
 }
 
-// await returns the reply to m, and the receive that holds it. If it fails, the link has stopped.
-func (c *caller) await(ctx context.Context, s *slot, m *message) (reply message, id uint64, err error) {
-	var got verbs.Completion
-	select {
-	case got = <-s.arrived:
-		reply, err = s.in.decode(c.received(&got))
-	case <-c.stopped:
-		err = context.Cause(c.ctx)
-	case <-ctx.Done():
-		err = errAbandoned
+// byLoan Writes to or Reads from the node's region. Shared memory copies once
+// only into or out of a region that it has mapped, and a mapping cannot be
+// revoked in the middle of a copy. So the memory that is mapped is the link's
+// own, and a node that wakes from a pause can never reach ours.
+func (c *caller) byLoan(s *slot, m *message, buffer []byte) (answer, error) {
+	r, err := c.register(buffer)
+	if err != nil {
+		return answer{}, err
 	}
+	defer r.release()
+	m.flags |= flagLent
+	there := c.lent.At(uint64(s.number) * lentStride)
+	if m.bulk > 0 {
+		return c.exchange(s, m, verbs.SendWR{Op: verbs.OpWrite, Local: r.span(), Remote: there}, c.send(s, m))
+	}
+	reply, err := c.exchange(s, m, c.send(s, m))
+	if r.length = reply.bulk + s.in.overhead(); err == nil && reply.bulk > 0 {
+		err = c.complete(s, verbs.SendWR{Op: verbs.OpRead, Local: r.span(), Remote: there})
+	}
+	return reply, err
+}
+
+// answer is a reply, and the receive that holds it.
+type answer struct {
+	message
+	receive uint64
+}
+
+// exchange posts requests, the last of which sends m. If it fails, the link has stopped.
+func (c *caller) exchange(s *slot, m *message, wrs ...verbs.SendWR) (answer, error) {
+	if err := c.post(wrs...); err != nil {
+		return answer{}, err
+	}
+	got, err := await(c.link, s.arrived)
+	if err != nil {
+		return answer{}, err
+	}
+	reply, err := s.in.decode(c.received(&got))
 	switch {
 	case err != nil:
 	case reply.bulk > m.room || reply.flags != m.flags:
@@ -169,14 +199,13 @@ func (c *caller) await(ctx context.Context, s *slot, m *message) (reply message,
 	case m.flags&flagRevoke != 0 && (got.Flags&verbs.HasInvalidated == 0 || got.InvalidatedKey != m.remote.Key):
 		err = errNotRevoked
 	}
-	return reply, got.ID, c.stopOn(err)
+	return answer{reply, got.ID}, c.stopOn(err)
 }
 
-// finish succeeds even if the link fails now, as x may no longer be fit to repeat.
-func (c *caller) finish(x *call.Call, reply *message, id uint64) error {
+// finish cannot fail the call, which it leaves unfit to repeat.
+func (c *caller) finish(x *call.Call, reply *answer) {
 	x.Reply, x.In = append(x.Reply[:0], reply.command...), x.In[:reply.bulk]
-	if err := c.receive(id); err != nil {
+	if err := c.receive(reply.receive); err != nil {
 		c.fail(err)
 	}
-	return nil
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/stream"
+	"github.com/farwire/farwire/verbs"
 )
 
 // The wait between searches for an RDMA path doubles from one of these to the
@@ -238,5 +239,11 @@ func (c *nodeClient) setUp(device string, control net.Conn) (_ *caller, err erro
 	if err := l.connect(answer.Endpoint, offer.Secret, client); err != nil {
 		return nil, err
 	}
-	return newCaller(l), nil
+	var lent verbs.Remote
+	if answer.Lent != nil {
+		if err := lent.UnmarshalBinary(answer.Lent); err != nil {
+			return nil, err
+		}
+	}
+	return newCaller(l, lent), nil
 }

@@ -77,7 +77,8 @@ func (h *host) device(name string, conn net.Conn) (*verbs.Device, error) {
 	defer h.mu.Unlock()
 	if h.devices[name] == nil {
 		// Links seal their own messages, since only roce: could take a key.
-		d, err := verbs.Config{Mode: h.Mode, Spin: spin}.Open(name)
+		// They never spin: the other end needs the processor, or waits for a disk.
+		d, err := verbs.Config{Mode: h.Mode, Spin: -1}.Open(name)
 		if err != nil {
 			return nil, err
 		}

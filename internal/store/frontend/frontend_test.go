@@ -221,7 +221,7 @@ func TestBadHellosAreRefusedWithTheCause(t *testing.T) {
 func TestABadMessageEndsOnlyItsLink(t *testing.T) {
 	eachDevice(t, func(t *testing.T, c Config) {
 		r := newRig(t, c, c, idle)
-		for _, m := range []message{{bulk: call.MaxBulk + 1}, {bulk: 9, room: 9}, {bulk: 9, flags: flagInline}, {bulk: maxInline, remote: verbs.Remote{Key: 77}}} {
+		for _, m := range []message{{bulk: call.MaxBulk + 1}, {bulk: 9, room: 9}, {room: call.MaxBulk + 1, flags: flagLent}, {bulk: 9, flags: flagInline}, {bulk: maxInline, remote: verbs.Remote{Key: 77}}} {
 			l := r.linked(t)
 			l.slots[0].out.next()
 			_ = l.post(l.send(&l.slots[0], &m)) // the link may end first

@@ -29,6 +29,7 @@ type hello struct {
 	Endpoint []byte `json:"endpoint,omitempty"` // a verbs.Endpoint
 	Secret   []byte `json:"secret,omitempty"`   // from a client with a key: seals this link
 	Credits  int    `json:"credits,omitempty"`  // from the node: how many calls it has receives for
+	Lent     []byte `json:"lent,omitempty"`     // from the node, on shm: a verbs.Remote
 	Refusal  string `json:"refusal,omitempty"`  // from the node
 }
 

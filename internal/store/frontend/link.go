@@ -13,8 +13,6 @@ import (
 	"github.com/farwire/farwire/verbs"
 )
 
-var spin time.Duration = -1
-
 const (
 	// A request fails after eight of these without progress. Giving up too
 	// soon costs only a spell on TCP.
@@ -51,6 +49,7 @@ type link struct {
 	cq       *verbs.CQ
 	qp       *verbs.QP
 	messages *verbs.MR // a receive for each slot, then a buffer for each
+	loan     *verbs.MR // what a node lends its client, if anything
 	slots    [call.Depth]slot
 
 	registering sync.Mutex
@@ -60,6 +59,11 @@ type link struct {
 	posting    sync.Mutex
 	unsignaled int
 	drained    chan struct{} // the send queue has more room
+
+	// Whoever waits for a completion collects them for all, unless another does.
+	// A lone call then wakes no second goroutine.
+	collecting chan struct{} // a lock, for done
+	done       [call.Depth]verbs.Completion
 }
 
 // newLink makes the queues and posts the receives. Call free when it has
@@ -67,7 +71,7 @@ type link struct {
 func newLink(ctx context.Context, h *host, name string, control net.Conn) (l *link, err error) {
 	l = &link{
 		host: h, name: name, control: control, chunkAccess: verbs.LocalWrite,
-		stopped: make(chan struct{}), drained: make(chan struct{}, 1),
+		stopped: make(chan struct{}), drained: make(chan struct{}, 1), collecting: make(chan struct{}, 1),
 	}
 	l.ctx, l.fail = context.WithCancelCause(ctx)
 	device, err := h.device(name, control)
@@ -105,7 +109,7 @@ func (l *link) free() {
 	if l.cq != nil {
 		l.cq.Close()
 	}
-	for _, mr := range append(l.chunks[:], l.messages) {
+	for _, mr := range append(l.chunks[:], l.messages, l.loan) {
 		if mr != nil {
 			mr.Close()
 		}
@@ -141,30 +145,54 @@ func (l *link) connect(endpoint, secret []byte, side byte) (err error) {
 	return l.qp.Connect(peer, &verbs.ConnConfig{Timeout: retryTimeout, TrafficClass: l.host.TrafficClass})
 }
 
-// run hands completions to their slots until the link fails.
+// run returns when the link has failed and stopped.
 func (l *link) run() {
 	var watcher sync.WaitGroup
 	watcher.Go(func() {
 		_, _ = l.control.Read(make([]byte, 1)) // a peer says nothing more, so any outcome is the end
 		l.fail(errHungUp)
 	})
-	var done [call.Depth]verbs.Completion
-	for l.ctx.Err() == nil {
-		n, err := l.wait(done[:])
-		for i := 0; i < n && err == nil; i++ {
-			err = l.dispatch(&done[i])
-		}
-		if err != nil {
-			l.fail(err)
-		}
+	select {
+	case <-l.ctx.Done():
+	case <-l.qp.Done():
+		l.fail(l.qp.Err())
 	}
+	l.collecting <- struct{}{}
 	l.qp.Close()
 	close(l.stopped)
 	hangUp(l.control)
 	watcher.Wait()
 }
 
-func (l *link) wait(done []verbs.Completion) (int, error) { return l.cq.Wait(l.ctx, done) }
+// await returns what dispatch sends on c, which has room for one. If it fails,
+// the link has stopped.
+func await[T any](l *link, c chan T) (got T, err error) {
+	for l.ctx.Err() == nil {
+		select {
+		case got = <-c:
+			return got, nil
+		case <-l.ctx.Done():
+		case l.collecting <- struct{}{}:
+			for len(c) == 0 && l.ctx.Err() == nil {
+				l.dispatchAll(l.cq.Wait(l.ctx, l.done[:]))
+			}
+			<-l.collecting
+		}
+		if len(c) > 0 {
+			return <-c, nil
+		}
+	}
+	return got, l.stopOn(l.ctx.Err())
+}
+
+func (l *link) dispatchAll(n int, err error) {
+	for i := 0; i < n && err == nil; i++ {
+		err = l.dispatch(&l.done[i])
+	}
+	if err != nil {
+		l.fail(err)
+	}
+}
 
 func (l *link) dispatch(c *verbs.Completion) error {
 	switch {
@@ -222,12 +250,8 @@ func (l *link) complete(s *slot, wrs ...verbs.SendWR) error {
 	if err := l.postFor(uint64(s.number), wrs); err != nil {
 		return err
 	}
-	select {
-	case <-s.finished:
-		return nil
-	case <-l.stopped:
-		return context.Cause(l.ctx)
-	}
+	_, err := await(l, s.finished)
+	return err
 }
 
 func (l *link) postFor(id uint64, wrs []verbs.SendWR) error {
@@ -244,10 +268,8 @@ func (l *link) postFor(id uint64, wrs []verbs.SendWR) error {
 		if wrs = wrs[n:]; !errors.Is(err, verbs.ErrQueueFull) {
 			return l.stopOn(err)
 		}
-		select {
-		case <-l.drained:
-		case <-l.stopped:
-			return context.Cause(l.ctx)
+		if _, err := await(l, l.drained); err != nil {
+			return err
 		}
 	}
 }

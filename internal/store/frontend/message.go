@@ -24,11 +24,14 @@ const (
 	// maxInline is where a Read by the node starts to beat two more copies.
 	maxInline  = 32 << 10
 	maxMessage = headerSize + maxInline + call.MaxCommand + 2*sealSize // whole cache lines
+	// lentStride is a slot's part of a lent region, in whole pages.
+	lentStride = call.MaxBulk + 4096
 )
 
 const (
 	flagProbe  = 1 << iota // no call: shows that the link works
 	flagInline             // the bulk data is in the message
+	flagLent               // it is in the slot's part of the node's lent region
 	flagRevoke             // the key is a window's, for the reply to invalidate
 )
 

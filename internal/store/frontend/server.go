@@ -15,6 +15,7 @@ import (
 
 	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/store/call"
+	"github.com/farwire/farwire/verbs"
 )
 
 const (
@@ -159,6 +160,12 @@ func (s *Server) serveLink(control net.Conn, offer hello) error {
 	if answer.Endpoint, err = l.endpoint(); err != nil {
 		return err
 	}
+	if offer.Device == "shm" {
+		if l.loan, err = l.pd.Alloc(call.Depth*lentStride, verbs.LocalWrite|verbs.RemoteRead|verbs.RemoteWrite); err != nil {
+			return err
+		}
+		answer.Lent, _ = l.loan.Remote().MarshalBinary() // it cannot fail
+	}
 	if err := l.connect(offer.Endpoint, offer.Secret, node); err != nil {
 		return err
 	}
@@ -170,6 +177,7 @@ func (s *Server) serveLink(control net.Conn, offer hello) error {
 		w := &worker{link: l, slot: &l.slots[i], handler: s.handler}
 		workers.Go(w.serve)
 	}
+	workers.Go(func() { _, _ = await(l, make(chan struct{})) }) // collects until the link stops
 	l.run()
 	workers.Wait()
 	s.Logger.Debug("a link of the front end ended", "client", control.RemoteAddr(), "cause", context.Cause(l.ctx))

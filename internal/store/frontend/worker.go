@@ -36,22 +36,59 @@ func (w *worker) answer(got *verbs.Completion) error {
 		return err
 	}
 	*x = call.Call{Command: m.command, Reply: w.reply[:0]}
-	if m.flags&flagInline == 0 {
+	switch {
+	case m.flags&flagInline != 0:
+		x.Out, x.In = m.inline, s.buffer[headerSize:][:m.room:m.room]
+		if m.flags&flagProbe == 0 {
+			w.handler.Handle(w.ctx, x)
+		}
+	case m.flags&flagLent == 0:
 		return w.byKey(&m, got.ID)
+	case w.loan == nil:
+		return errMalformed
+	default:
+		if err := w.handle(&m, w.loan.Bytes()[int(s.number)*lentStride:]); err != nil {
+			return err
+		}
 	}
-	x.Out, x.In = m.inline, s.buffer[headerSize:][:m.room:m.room]
-	if m.flags&flagProbe == 0 {
-		w.handler.Handle(w.ctx, x)
-	}
-	if err := w.receive(got.ID); err != nil { // the reply returns the credit
+	reply, err := w.prepareReply(&m, got.ID)
+	if err != nil {
 		return err
 	}
-	return w.post(w.send(s, &message{flags: m.flags, command: x.Reply, bulk: len(x.In), inline: x.In}))
+	return w.post(reply)
+}
+
+// handle calls the handler on bulk data in buffer, which is sealed before and after.
+func (w *worker) handle(m *message, buffer []byte) error {
+	s, x, sealed := w.slot, &w.call, w.slot.in.overhead() > 0
+	if sealed && m.bulk > 0 {
+		if err := s.in.openBulk(buffer, buffer[:m.bulk+sealSize]); err != nil {
+			return err
+		}
+	}
+	x.Out, x.In = buffer[:m.bulk:m.bulk], buffer[:m.room:m.room]
+	if w.handler.Handle(w.ctx, x); sealed && len(x.In) > 0 {
+		s.out.sealBulk(buffer, x.In)
+	}
+	return nil
+}
+
+// prepareReply posts the command's receive again, since the reply returns its credit.
+func (w *worker) prepareReply(m *message, receive uint64) (verbs.SendWR, error) {
+	reply := message{flags: m.flags, command: w.call.Reply, bulk: len(w.call.In)}
+	if m.flags&flagInline != 0 {
+		reply.inline = w.call.In
+	}
+	wr := w.send(w.slot, &reply)
+	if m.flags&flagRevoke != 0 {
+		wr.Op, wr.InvalidateKey = verbs.OpSendInvalidate, m.remote.Key
+	}
+	return wr, w.receive(receive)
 }
 
 // byKey moves the bulk data from or to the client's buffer.
 func (w *worker) byKey(m *message, receive uint64) error {
-	s, x := w.slot, &w.call
+	s := w.slot
 	buffer := w.host.Get(m.bulk + m.room + s.in.overhead())
 	defer w.host.Put(buffer)
 	local, err := w.register(buffer)
@@ -59,29 +96,21 @@ func (w *worker) byKey(m *message, receive uint64) error {
 		return err
 	}
 	defer local.release()
-	x.Out, x.In = buffer[:m.bulk:m.bulk], buffer[:m.room:m.room]
 	if m.bulk > 0 {
-		err = w.complete(s, verbs.SendWR{Op: verbs.OpRead, Local: local.span(), Remote: m.remote})
-		if err == nil && s.in.overhead() > 0 {
-			err = s.in.openBulk(buffer, buffer)
-		}
-		if err != nil {
+		if err := w.complete(s, verbs.SendWR{Op: verbs.OpRead, Local: local.span(), Remote: m.remote}); err != nil {
 			return err
 		}
 	}
-	w.handler.Handle(w.ctx, x)
-	if err := w.receive(receive); err != nil {
+	if err := w.handle(m, buffer); err != nil {
 		return err
 	}
-	reply := w.send(s, &message{flags: m.flags, command: x.Reply, bulk: len(x.In)})
-	if m.flags&flagRevoke != 0 {
-		reply.Op, reply.InvalidateKey = verbs.OpSendInvalidate, m.remote.Key
-	}
-	if len(x.In) == 0 {
+	reply, err := w.prepareReply(m, receive)
+	switch {
+	case err != nil:
+		return err
+	case len(w.call.In) == 0:
 		return w.post(reply)
 	}
-	if local.length = len(x.In) + s.out.overhead(); s.out.overhead() > 0 {
-		s.out.sealBulk(buffer, x.In)
-	}
+	local.length = len(w.call.In) + s.out.overhead()
 	return w.complete(s, verbs.SendWR{Op: verbs.OpWrite, Local: local.span(), Remote: m.remote}, reply)
 }
