@@ -14,6 +14,7 @@ type Device struct {
 	backend device.Device
 	limits  rdma.Limits
 	events  *eventQueue
+	stats   deviceStats
 
 	lifetimes sync.Mutex
 	objects   [kindCount]map[*object]struct{}
@@ -88,5 +89,6 @@ func (d *Device) Close() error {
 	}
 	d.closed = true
 	defer d.events.close()
+	defer d.stats.withdraw()
 	return errors.Join(d.closeObjectsLocked(), d.backend.Close())
 }

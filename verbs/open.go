@@ -54,7 +54,8 @@ type Config struct {
 	// Spin is how long [CQ.Wait] polls before it sleeps. Zero means 50 µs, and
 	// a negative value means that it sleeps at once.
 	Spin time.Duration
-	// Logger receives the device's diagnostics. Nil discards them.
+	// Logger receives the device's diagnostics, and at level Info what
+	// [Device.Snapshot] would show as findings and incidents. Nil discards them.
 	Logger *slog.Logger
 }
 
@@ -79,7 +80,7 @@ func Open(name string) (*Device, error) {
 	return config.Open(cmp.Or(name, os.Getenv("FARWIRE_DEVICE")))
 }
 
-// Open opens the named device. It does not read the environment.
+// Open opens the named device. Of the environment it reads only FARWIRE_STATS.
 //
 //	"" or "roce:"          RoCEv2 over UDP, on port 4791 of every address
 //	"roce://10.0.0.1"      on one address
@@ -106,16 +107,19 @@ func (c Config) Open(name string) (*Device, error) {
 		return nil, rdma.Errorf(ErrInvalid, "Mode is %d; allowed: auto, standard, extended", c.Mode)
 	}
 	d := &Device{events: newEventQueue()}
+	d.prepareStats(cmp.Or(c.Logger, slog.New(slog.DiscardHandler)))
 	d.backend, err = b.open(device.Config{
 		Name: rest, Options: options, Mode: rdma.Mode(c.Mode), KeyFile: c.KeyFile,
-		Spin:    max(cmp.Or(c.Spin, defaultSpin), 0),
-		Logger:  cmp.Or(c.Logger, slog.New(slog.DiscardHandler)),
+		Spin:   max(cmp.Or(c.Spin, defaultSpin), 0),
+		Logger: d.stats.log, Monitor: d.stats.monitor,
 		OnEvent: d.events.add,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("open %q: %w", name, err)
 	}
-	d.limits = d.backend.Info().Limits
+	info := d.backend.Info()
+	d.limits = info.Limits
+	d.publishStats(info.Name, scheme == "roce")
 	return d, nil
 }
 

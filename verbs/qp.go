@@ -233,8 +233,9 @@ type QPStats struct {
 }
 
 // Stats returns a snapshot of the connection.
-func (qp *QP) Stats() QPStats {
-	s := qp.backend.Stats()
+func (qp *QP) Stats() QPStats { return exportStats(qp.backend.Stats()) }
+
+func exportStats(s rdma.QPStats) QPStats {
 	return QPStats{
 		Mode: Mode(s.Mode), Encrypted: s.Encrypted, Retransmits: s.Retransmits,
 		RoundTrip: s.RoundTrip, Window: s.Window, PacketSize: s.PacketSize, Paths: s.Paths,

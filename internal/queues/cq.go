@@ -2,7 +2,10 @@
 // It does no I/O and takes no lock.
 package queues
 
-import "github.com/farwire/farwire/internal/rdma"
+import (
+	"github.com/farwire/farwire/internal/estats"
+	"github.com/farwire/farwire/internal/rdma"
+)
 
 type arming uint8
 
@@ -21,6 +24,7 @@ type CQ struct {
 	notify   func()
 	owner    any
 	onEvent  func(rdma.Event)
+	watch    estats.Watch
 
 	// OnAdd, if set, is called for each completion and on overflow.
 	OnAdd func()
@@ -76,6 +80,7 @@ func (q *CQ) Poll(out []rdma.Completion) (int, error) {
 		out[i] = *q.entries.Front()
 		q.entries.Pop()
 	}
+	q.watch.Polled(q.entries.Head())
 	return n, nil
 }
 

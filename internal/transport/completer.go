@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/cc"
+	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/memory"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/wire"
@@ -35,6 +36,7 @@ func (qp *QP) handleResponse(now rdma.Time, h *wire.Header, payload []byte) {
 	if qp.sends.Len() > 0 && r.next < qp.sends.position || qp.sends.begun < qp.sends.Tail() || qp.ext != nil {
 		qp.makeReady()
 	}
+	qp.observeAnswer(now)
 }
 
 // acknowledge takes all before end as carried out, and reports whether it got
@@ -75,6 +77,7 @@ func (qp *QP) noteProgress(now rdma.Time, wasInFlight int) {
 	if r.timedAt != 0 && r.acked > r.timed {
 		ack.SentAt, ack.RTT = r.timedAt, now.Sub(r.timedAt)
 		qp.rtt.add(ack.RTT)
+		qp.probe.RoundTrip(ack.RTT)
 		r.timedAt, r.backoff = 0, 0
 	}
 	qp.congestion.OnAck(ack)
@@ -89,6 +92,9 @@ func (qp *QP) noteProgress(now rdma.Time, wasInFlight int) {
 
 func (qp *QP) goBack(now rdma.Time, timeout bool) {
 	qp.congestion.OnLoss(cc.Loss{Now: now, Bytes: qp.requester.bytes, Timeout: timeout})
+	if !timeout {
+		qp.probe.Note(estats.Lost, 1)
+	}
 	qp.requester.wentBack = true
 	qp.rewind()
 	qp.makeReady()
@@ -128,17 +134,17 @@ func (qp *QP) handleNak(now rdma.Time, position uint64, syndrome wire.Syndrome) 
 	switch {
 	case qp.attr.State == rdma.StateError:
 	case syndrome.IsRNR():
-		counters[RNRReceived]++
+		qp.count(RNRReceived)
 		if reached && now >= r.rnrUntil {
 			qp.waitForReceiver(now, wire.RNRDelay(syndrome.Code()))
 		}
 	case syndrome == wire.NakSequence:
-		counters[NaksReceived]++
+		qp.count(NaksReceived)
 		if reached {
 			qp.goBack(now, false)
 		}
 	case syndrome.IsNak():
-		counters[NaksReceived]++
+		qp.count(NaksReceived)
 		qp.failRefused(position, syndrome)
 	default:
 		counters[UnexpectedResponses]++
@@ -196,7 +202,7 @@ func (qp *QP) checkRequests(now rdma.Time) {
 		return
 	}
 	if r.acked < r.next && now >= r.resendAt {
-		qp.engine.Counters[Timeouts]++
+		qp.count(Timeouts)
 		r.backoff, r.mustAsk = min(r.backoff+1, maxBackoff), r.mustAsk || r.unrequested > 0
 		if qp.sends.Front().op == rdma.OpFlush {
 			qp.rxeFlush = !qp.rxeFlush // a peer drops the checksum that it does not use

@@ -13,6 +13,7 @@ import (
 	"net/netip"
 
 	"github.com/farwire/farwire/internal/cc"
+	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/memory"
 	"github.com/farwire/farwire/internal/queues"
 	"github.com/farwire/farwire/internal/rdma"
@@ -45,6 +46,7 @@ type Config struct {
 	// Congestion replaces each mode's default algorithm.
 	Congestion cc.Algorithm
 	Tuning     Tuning
+	Monitor    *estats.Monitor // may be nil; it must use the driver's clock
 
 	// Key, if set, encrypts every RC connection. The driver must protect the
 	// standard packets of other QPs, and mark those it receives Authentic.
@@ -148,7 +150,8 @@ func (e *Engine) PollTransmit(now rdma.Time, buf []byte, offload Offload) (Trans
 // fill gives qp its turn at the empty batch, and reports whether it sent anything.
 func (e *Engine) fill(now rdma.Time, qp *QP) bool {
 	b := &e.batch
-	if qp.transmit(now, b); b.count == 0 {
+	qp.transmit(now, b)
+	if qp.observeTurn(now, b); b.count == 0 {
 		return false
 	}
 	e.Counters[PacketsSent] += uint64(b.count)

@@ -166,7 +166,7 @@ func (a *admission) admit(now rdma.Time, qp *QP) {
 }
 
 func (a *admission) enqueue(qp *QP) {
-	qp.engine.Counters[TurnsWaited]++
+	qp.count(TurnsWaited)
 	qp.ext.turn.state = turnWaiting
 	a.waiting = append(a.waiting, qp)
 	qp.ackSoon()

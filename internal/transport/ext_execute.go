@@ -197,7 +197,7 @@ func (qp *QP) stall() {
 	if e.stalled == nil {
 		e.stalled = map[*queues.RecvQueue][]*QP{}
 	}
-	e.Counters[RNRSent]++
+	qp.count(RNRSent)
 	e.stalled[qp.receives] = append(e.stalled[qp.receives], qp)
 	qp.ext.parser.needsReceive = true
 	qp.ackSoon()

@@ -59,7 +59,7 @@ func (qp *QP) handleTokens(now rdma.Time, f *wire.Frames) {
 	if !f.Has(wire.FrameProof) || !move.to.IsValid() || f.Proof != move.token || qp.attr.State == rdma.StateError {
 		return
 	}
-	qp.engine.Counters[Migrations]++
+	qp.count(Migrations)
 	sameHost := move.to.Addr() == qp.route.to.Addr()
 	qp.route.from, qp.route.to = move.from, move.to
 	move.to, move.challengeOwed = netip.AddrPort{}, false

@@ -118,7 +118,9 @@ func (qp *QP) openPacket(now rdma.Time, m *Meta, header *wire.ExtHeader, pkt []b
 			qp.handshake.path = 0
 			qp.establish(now, *s)
 		}
+		qp.observePacket(len(pkt))
 		qp.handleFrames(now, m, header, number, &e.frames)
+		qp.observeAnswer(now)
 	}
 }
 
@@ -147,7 +149,7 @@ func (qp *QP) handleFrames(now rdma.Time, m *Meta, header *wire.ExtHeader, numbe
 		qp.handleClose(f.Close)
 	}
 	if m.TOS&ecnMask == ecnCongestion {
-		qp.engine.Counters[ECNMarks]++
+		qp.count(ECNMarks)
 		x.acks.marks++
 	}
 	if f.Elicits() {

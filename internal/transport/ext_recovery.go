@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/cc"
+	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/wire"
 )
@@ -118,6 +119,7 @@ func (qp *QP) handleAck(now rdma.Time, number uint64, a *wire.AckFrame) {
 	packets := qp.settle(now, largest, a, &report)
 	if isNewest {
 		r.reportAt, r.window = number+1, int(min(a.Window, streamWindow))
+		qp.probe.Note(estats.ECNEcho, uint64(a.Marks-r.marks))
 		report.Marked, r.marks = report.Bytes*min(int(a.Marks-r.marks), packets)/max(packets, 1), a.Marks
 	}
 	if report.Bytes > 0 {
@@ -160,7 +162,7 @@ func (qp *QP) settle(now rdma.Time, largest uint64, a *wire.AckFrame, report *cc
 		}
 		switch p.kind {
 		case packetLost:
-			qp.engine.Counters[FalseLosses]++
+			qp.count(FalseLosses)
 			late := now.Sub(p.at) - x.paths.all[p.path].latest
 			r.reordering = min(max(r.reordering, late+late/4), 2*r.rtt.smoothed+time.Millisecond)
 		case packetSizeProbe:
@@ -178,6 +180,7 @@ func (qp *QP) settle(now rdma.Time, largest uint64, a *wire.AckFrame, report *cc
 			}
 			report.RTT = age
 			r.addSample(age)
+			qp.probe.RoundTrip(age)
 		}
 		x.paths.noteAcked(now, p.path, number, age, number == largest)
 		p.kind, answered = packetSettled, true
@@ -267,7 +270,7 @@ func (qp *QP) lose(now rdma.Time, p *sentPacket) {
 	case packetSizeProbe:
 		x.size.noteProbeLost(now)
 	case packetData:
-		qp.engine.Counters[PacketsLost]++
+		qp.count(PacketsLost)
 		x.recovery.inFlight -= int(p.size)
 		for _, c := range p.chunks[:p.chunkCount] {
 			s := &x.out[c.stream]
@@ -363,7 +366,7 @@ func (qp *QP) checkExtended(now rdma.Time) {
 		return
 	}
 	if r.probeAt != 0 && now >= r.probeAt {
-		qp.engine.Counters[Probes]++
+		qp.count(Probes)
 		x.paths.pingsOwed |= 1 << x.paths.current
 		if r.probes > 0 {
 			x.paths.pingsOwed |= x.paths.scatter(len(qp.engine.config.SourcePorts))

@@ -196,7 +196,7 @@ func (qp *QP) handleClose(syndrome wire.Syndrome) {
 	x.peerClosed = true
 	qp.stopExtended()
 	if syndrome != 0 && x.sending && qp.InFlight() {
-		qp.engine.Counters[NaksReceived]++
+		qp.count(NaksReceived)
 		qp.failRefused(x.out[requestStream].delivered, syndrome)
 	}
 	qp.makeReady()
@@ -216,7 +216,7 @@ func (qp *QP) noteStall(now rdma.Time, stall wire.Syndrome, advanced bool) {
 		return
 	}
 	if advanced || !wasStalled {
-		qp.engine.Counters[RNRReceived]++
+		qp.count(RNRReceived)
 		r.stalledAt = now
 	}
 	delay := wire.RNRDelay(stall.Code())

@@ -69,7 +69,7 @@ func (qp *QP) seal(now rdma.Time, b *batch, d *draft) {
 func (qp *QP) fillBatch(now rdma.Time, b *batch) {
 	x := qp.ext
 	if qp.refusal != nil && !qp.responder.refused && (x.responses.Len() == 0 || x.peerClosed) && qp.attr.State != rdma.StateError {
-		qp.engine.Counters[NaksSent]++
+		qp.count(NaksSent)
 		qp.Fail(qp.refusal.event, qp.refusal.err)
 	}
 	if x.peerClosed && x.sending && qp.sends.Len() > 0 {

@@ -178,6 +178,9 @@ func (qp *QP) finish(flags rdma.CompletionFlags, imm uint32, solicited bool) (*r
 	if flags != 0 {
 		c.Imm = imm
 	}
+	if qp.probe.Receive(c.Length) {
+		qp.probe.TimeReceive(c, qp.recvCQ.Watch())
+	}
 	return c, nil
 }
 

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/cc"
+	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/memory"
 	"github.com/farwire/farwire/internal/queues"
 	"github.com/farwire/farwire/internal/rdma"
@@ -39,6 +40,7 @@ type QP struct {
 	timerIndex      int
 
 	qpState
+	probe estats.Probe
 
 	// OnFirstPacket, if set, is called when the peer is first heard.
 	OnFirstPacket func(now rdma.Time)
@@ -101,6 +103,7 @@ func (e *Engine) NewQP(config QPConfig) (*QP, error) {
 		qp.receives = queues.NewRecvQueue(config.MaxRecvs, e.Keys, config.Domain)
 	}
 	qp.attr = rdma.DefaultAttr(&Limits, e.random.Uint32())
+	qp.probe.Start(e.config.Monitor, qp)
 	e.qps[qp.number] = qp
 	return qp, nil
 }
@@ -227,12 +230,14 @@ func (qp *QP) Close(now rdma.Time) {
 		return
 	}
 	qp.reset(now)
+	qp.probe.Close()
 	qp.closed, qp.attr.State, qp.err = true, rdma.StateError, errQPClosed
 	delete(qp.engine.qps, qp.number)
 	qp.engine.lastQP = nil
 }
 
 func (qp *QP) reset(now rdma.Time) {
+	qp.probe.Reset()
 	qp.sayFarewell(now)
 	qp.stop()
 	if qp.peer != nil {
@@ -264,6 +269,7 @@ func (qp *QP) Fail(event rdma.EventKind, cause error) {
 	}
 	qp.attr.State = rdma.StateError
 	qp.setErr(cause)
+	qp.probe.Fail(event)
 	qp.stop()
 	if qp.ext != nil {
 		qp.ackSoon()

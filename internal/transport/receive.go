@@ -128,6 +128,7 @@ var transportOpcodes = [...]wire.Opcode{rdma.RC: wire.RC, rdma.UC: wire.UC, rdma
 
 func (qp *QP) handlePacket(now rdma.Time, m *Meta, h *wire.Header, payload []byte) {
 	counters := &qp.engine.Counters
+	qp.observePacket(h.Opcode.PacketLen(len(payload)))
 	switch {
 	case h.Opcode != wire.CNP && h.Opcode.Transport() != transportOpcodes[qp.caps.Type]:
 		counters[Malformed]++
@@ -154,7 +155,7 @@ func (qp *QP) handlePacket(now rdma.Time, m *Meta, h *wire.Header, payload []byt
 	}
 	switch {
 	case h.Opcode == wire.CNP:
-		counters[CNPsReceived]++
+		qp.count(CNPsReceived)
 		qp.congestion.OnNotification(now)
 	case qp.caps.Type == rdma.UC:
 		qp.handleUnreliable(h, payload)
@@ -185,7 +186,7 @@ func (qp *QP) heard(now rdma.Time) {
 const cnpInterval = 50 * time.Microsecond
 
 func (qp *QP) noteCongestion(now rdma.Time) {
-	qp.engine.Counters[ECNMarks]++
+	qp.count(ECNMarks)
 	if now >= qp.nextCNP {
 		qp.nextCNP, qp.cnpDue = now.Add(cmp.Or(qp.engine.config.Tuning.CNPInterval, cnpInterval)), true
 		qp.makeReady()
@@ -194,7 +195,7 @@ func (qp *QP) noteCongestion(now rdma.Time) {
 
 func (qp *QP) transmitCNP(b *batch) {
 	qp.cnpDue, b.full = false, true
-	qp.engine.Counters[CNPsSent]++
+	qp.count(CNPsSent)
 	b.use(&qp.route, 0)
 	b.add(&wire.Header{Opcode: wire.CNP, BECN: true, DestQP: qp.attr.PeerQPN}, nil)
 }

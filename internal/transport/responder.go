@@ -164,17 +164,17 @@ func (qp *QP) transmitAck(b *batch) {
 		return
 	}
 	h := wire.Header{Opcode: wire.Ack, DestQP: qp.attr.PeerQPN, PSN: r.expected, MSN: r.msn, Syndrome: r.nak}
-	switch counters := &qp.engine.Counters; {
+	switch {
 	case r.refused:
 		h.Syndrome = qp.refusal.syndrome
-		counters[NaksSent]++
+		qp.count(NaksSent)
 		qp.Fail(qp.refusal.event, qp.refusal.err)
 	case r.nak == 0:
 		h.PSN, h.Syndrome = r.expected-1, wire.AckNoCredits
 	case r.nak.IsRNR():
-		counters[RNRSent]++
+		qp.count(RNRSent)
 	default:
-		counters[NaksSent]++
+		qp.count(NaksSent)
 	}
 	r.ackDue, r.nak, r.unaskedAt = false, 0, 0
 	b.add(&h, nil)

@@ -3,6 +3,7 @@ package transport
 import (
 	"encoding/binary"
 
+	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/memory"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/wire"
@@ -142,7 +143,7 @@ func (qp *QP) addResponse(b *batch, res *resource) bool {
 // abandonRead follows the NAK for a Read whose memory has gone. After a whole
 // answer that may be only a late duplicate, whose NAK the requester will ignore.
 func (qp *QP) abandonRead(res *resource, psn uint32) (goOn bool) {
-	qp.engine.Counters[NaksSent]++
+	qp.count(NaksSent)
 	res.next = res.packets
 	if res.answered {
 		return true
@@ -155,5 +156,6 @@ func (qp *QP) abandonRead(res *resource, psn uint32) (goOn bool) {
 
 func (qp *QP) countRetransmits(packets uint64) {
 	qp.retransmits += packets
+	qp.probe.Note(estats.Retransmit, packets)
 	qp.engine.Counters[Retransmits] += packets
 }

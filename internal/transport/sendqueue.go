@@ -84,6 +84,7 @@ func (qp *QP) PostSend(now rdma.Time, wrs []rdma.SendWR) (n int, err error) {
 			err = errVerifyMode
 			break
 		}
+		qp.probe.Post(qp.sends.Tail(), &wrs[n])
 		qp.fillWQE(qp.sends.Push(), &wrs[n])
 		if qp.attr.State >= rdma.StateSQE {
 			qp.flushSends()
@@ -197,15 +198,15 @@ func (qp *QP) completeSend() {
 	if w.op.AwaitsResponse() {
 		qp.sends.awaiting--
 	}
+	var c *rdma.Completion
 	if w.flags&rdma.Unsignaled == 0 {
-		c := qp.sendCQ.Add(false)
-		if c == nil {
+		if c = qp.sendCQ.Add(false); c == nil {
 			qp.Fail(rdma.EventQPFatal, qp.sendCQ.Err())
 			return
 		}
 		c.ID, c.Op, c.QPN, c.Length = w.id, w.op, qp.number, w.length
 	}
-	if qp.draining {
+	if qp.observeEnd(c); qp.draining {
 		qp.noteDrained()
 	}
 }
@@ -239,6 +240,7 @@ func (qp *QP) popFailed(status rdma.Status, err error) {
 	qp.sends.Pop()
 	if c := qp.sendCQ.Add(true); c != nil {
 		c.ID, c.Op, c.QPN, c.Status, c.Err = w.id, w.op, qp.number, status, err
+		qp.observeEnd(c)
 	}
 }
 

@@ -45,7 +45,7 @@ func (qp *QP) handleUnreliable(h *wire.Header, payload []byte) {
 	case !traits.Has(wire.First) && (distance != 0 || !in.active):
 		counters[OutOfSequence]++
 	case needsReceive(traits) && !qp.takeReceive():
-		counters[NoReceiveDrops]++
+		qp.count(NoReceiveDrops)
 	default:
 		_, refused := qp.executeData(h, payload)
 		if refused == nil {
@@ -109,7 +109,7 @@ func (qp *QP) handleDatagram(m *Meta, h *wire.Header, payload []byte) {
 		counters[WrongQKey]++
 		return
 	case !qp.takeReceive():
-		counters[NoReceiveDrops]++
+		qp.count(NoReceiveDrops)
 		return
 	}
 	qp.beginSend()

@@ -15,10 +15,10 @@ const module = "github.com/farwire/farwire/"
 // layers runs from the bottom up. A package may import those of its own layer or
 // a lower one; one that is not named is in the layer of its nearest named parent.
 var layers = [][]string{
-	{"internal/rdma", "internal/wire", "internal/cc", "internal/memory", "internal/queues", "internal/secure"},
+	{"internal/rdma", "internal/wire", "internal/cc", "internal/memory", "internal/queues", "internal/secure", "internal/estats"},
 	{"internal/transport", "internal/cm"},
 	{"internal/fabric", "internal/report"},
-	{"internal"},
+	{"internal", "internal/estats/local"},
 	{"verbs"},
 	{"stream", "pmem", "internal/cli", "internal/paths", "internal/slab"},
 	{"internal/store", "internal/nbd", "internal/perf", "internal/doctor", "dropin"},

@@ -68,10 +68,11 @@ func Open(config device.Config) (device.Device, error) {
 	}
 	d := &Device{conn: conn, mode: config.Mode, spin: config.Spin, log: config.Logger, onEvent: config.OnEvent, epoch: time.Now()}
 	d.epochTime = rdma.Time(max(d.epoch.UnixNano(), 1))
+	d.observe(config.Monitor)
 	d.sender.buf = make([]byte, udp.MaxBatchBytes)
 	slot, shared := conn.Slot()
 	d.engine = transport.New(transport.Config{
-		Random: rand.NewChaCha8(randomSeed()), Mode: config.Mode, Congestion: options.congestion,
+		Random: rand.NewChaCha8(randomSeed()), Mode: config.Mode, Congestion: options.congestion, Monitor: config.Monitor,
 		SourcePorts: conn.SourcePorts(), Buffer: d.buffer(), Slot: slot, HasSlot: shared,
 		Key: options.key, Route: d.reroute, Persist: d.persistLocked, OnEvent: d.handleEvent, OnManagement: d.handleManagement,
 	})
