@@ -97,10 +97,10 @@ func (a *admission) isFull() bool {
 
 // window returns what qp's peer may have in flight.
 func (a *admission) window(qp *QP) int {
-	switch {
-	case qp.ext.turn.state == turnHolding:
+	switch qp.ext.turn.state {
+	case turnHolding:
 		return a.budget / len(a.holders)
-	case qp.ext.turn.state == turnWaiting:
+	case turnWaiting:
 		return 0
 	}
 	return a.newcomerWindow()
