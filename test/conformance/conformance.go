@@ -23,6 +23,8 @@ type Target struct {
 	// Foreign says that the device's driver is not ours, so that the wording
 	// of its errors is not checked.
 	Foreign bool
+	// Standard says that the devices speak standard RoCE, which has no Verify.
+	Standard bool
 	// Deviations gives, by a case's name such as "Events/established", the
 	// reason why a foreign device fails it. Those cases are skipped.
 	Deviations map[string]string
@@ -43,7 +45,7 @@ func Run(t *testing.T, target Target) {
 		{"Datagrams", testDatagrams}, {"Regions", testRegions}, {"Windows", testWindows},
 		{"Faults", testFaults}, {"Flush", testFlush}, {"States", testStates}, {"Events", testEvents},
 		{"CQ", testCQ}, {"SRQ", testSRQ}, {"Limits", testLimits}, {"Manager", testManager},
-		{"Concurrency", testConcurrency}, {"Close", testClose},
+		{"Persistence", testPersistence}, {"Concurrency", testConcurrency}, {"Close", testClose},
 	} {
 		root.run(group.name, func(r *rig) {
 			r.a, r.b = r.open(), r.open()

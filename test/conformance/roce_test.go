@@ -41,7 +41,7 @@ func TestRoCE(t *testing.T) {
 			}
 			probe.Close()
 			open := func() (*verbs.Device, error) { return c.config.Open("roce://" + anyPort + c.options) }
-			conformance.Run(t, conformance.Target{Open: open, Addr: addr})
+			conformance.Run(t, conformance.Target{Open: open, Addr: addr, Standard: c.config.Mode == verbs.ModeStandard})
 		})
 	}
 }

@@ -15,8 +15,9 @@ const (
 	// A stalled QP is looked at this often before its time is up.
 	timeoutChecks = 8
 	// Waits between tries double up to maxBackOff.
-	firstBackOff = time.Millisecond
-	maxBackOff   = time.Second
+	firstBackOff   = time.Millisecond
+	maxBackOff     = time.Second
+	pendingBackOff = 50 * time.Millisecond
 )
 
 // retries is how a QP waits for its peer.
@@ -44,8 +45,8 @@ func (qp *queuePair) answered(f *flight, a answer, payload []byte) {
 		return
 	}
 	r := qp.requests.At(f.index)
-	if r.op.IsAtomic() {
-		payload = payload[:8]
+	if r.op > rdma.OpRead {
+		payload = payload[:r.length]
 	}
 	if r.op.AwaitsResponse() && !r.buffers.Write(payload, int(f.offset)) {
 		qp.failRequest(rdma.StatusLocalProtection, errLocalRevoked)
@@ -67,9 +68,11 @@ var refusals = map[verdict]struct {
 	status rdma.Status
 	why    string
 }{
-	verdictInvalid: {rdma.StatusRemoteInvalid, "the message is longer than its receive buffer, an atomic is misaligned, or a key cannot be invalidated"},
-	verdictAccess:  {rdma.StatusRemoteAccess, "the key, the range or the rights are wrong"},
-	verdictFault:   {rdma.StatusRemoteOperation, "its receive buffer is faulty or its CQ has overflowed"},
+	verdictInvalid:    {rdma.StatusRemoteInvalid, "the message is longer than its receive buffer, an atomic is misaligned, or a key cannot be invalidated"},
+	verdictAccess:     {rdma.StatusRemoteAccess, "the key, the range or the rights are wrong"},
+	verdictFault:      {rdma.StatusRemoteOperation, "its receive buffer is faulty or its CQ has overflowed"},
+	verdictNotDurable: {rdma.StatusRemoteOperation, "it could not make the range durable"},
+	verdictMismatch:   {rdma.StatusMismatch, "the range has another hash"},
 }
 
 // refused handles a refusal, which is always of the oldest request that is not done.
@@ -89,6 +92,9 @@ func (qp *queuePair) refused(a answer) {
 		}
 		qp.absentSince = 0
 		qp.rewind(now.Add(delay))
+	case verdictPending: // the peer will say when; this only checks that it is still there
+		qp.absentSince = 0
+		qp.rewind(now.Add(max(backOff, pendingBackOff)))
 	case verdictAbsent, verdictOutOfOrder:
 		if qp.absentSince == 0 {
 			qp.absentSince = now

@@ -17,6 +17,7 @@ import (
 
 	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/memory"
+	"github.com/farwire/farwire/internal/pages"
 	"github.com/farwire/farwire/internal/rdma"
 )
 
@@ -27,7 +28,7 @@ var limits = rdma.Limits{
 	MaxSends: 1 << 15, MaxRecvs: 1 << 15, MaxCQEntries: 1 << 22,
 	MaxSendSpans: 32, MaxRecvSpans: 32, MaxInline: 1024,
 	MaxReads: 128, MaxMTU: maxMTU, MaxMessage: 1 << 31, MaxRegion: 1 << 40,
-	UC: true, UD: true, Atomics: true,
+	UC: true, UD: true, Atomics: true, Flush: true, Verify: true,
 }
 
 var loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
@@ -99,6 +100,7 @@ func Open(config device.Config) (device.Device, error) {
 		linksTo: map[uint16]*link{}, greeting: map[*socket]struct{}{}, qps: map[uint32]*queuePair{},
 		listeners: map[listenerKey]*listener{}, exchanges: map[uint64]*exchange{},
 	}
+	d.keys.Probe = pages.Probe
 	if d.socket, d.port, err = claimPort(spaceDevice, 0); err != nil {
 		return nil, err
 	}

@@ -14,7 +14,7 @@ const (
 	frameRC frameKind = iota + 1 // part of a request; these three follow the order of rdma.QPType
 	frameUC
 	frameUD
-	frameResume // a receive was posted after verdictNoReceive
+	frameResume // the reason for verdictNoReceive or verdictPending has passed
 	frameEcho   // does nothing, but its receipt wakes the sender
 	frameConnect
 	frameAccept
@@ -61,6 +61,9 @@ const (
 	verdictInvalid
 	verdictAccess
 	verdictFault
+	verdictPending // a Flush or Verify is under way
+	verdictNotDurable
+	verdictMismatch
 )
 
 // answer is the consumer's reply to a frame. The zero answer, by far the

@@ -21,6 +21,9 @@ func FuzzLanes(f *testing.F) {
 	for kind := frameRC; kind <= frameDisconnect; kind++ {
 		for op := range rdma.OpLocalInvalidate {
 			h := header{kind: kind, op: op, size: 16, length: 8 << (op % 3), flags: uint8(op)}
+			if isPersistence(op) {
+				h.size, h.imm = persistPayload, rdma.FlushVisible|rdma.FlushWholeRegion
+			}
 			var answers slot
 			answers.header.put(answer{verdict: verdict(op), rights: uint8(kind)})
 			f.Add(bytes.Repeat(slotBytes(&slot{header: h}), 2), slotBytes(&answers), uint64(op%5)|1<<32)
@@ -38,6 +41,7 @@ func FuzzLanes(f *testing.F) {
 		must(qps[0].PostSend([]rdma.SendWR{
 			{Op: rdma.OpRead, Spans: spans, Length: guardSize}, {Op: rdma.OpWriteImm, Spans: spans, Length: guardSize},
 			{Op: rdma.OpFetchAdd, Spans: []rdma.Span{{Length: 8, Key: key}}, Length: 8}, {},
+			{Op: rdma.OpVerify, Spans: []rdma.Span{{Length: rdma.HashSize, Key: key}}, Length: rdma.HashSize},
 		}))
 
 		p.device.lock()

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/durable"
 	"github.com/farwire/farwire/internal/memory"
 	"github.com/farwire/farwire/internal/rdma"
 )
@@ -32,7 +33,8 @@ type region struct {
 	device *Device
 	entry  *memory.Region
 	key    uint32
-	mapped []byte // ours to unmap, if any
+	mapped []byte         // ours to unmap, if any
+	store  *durable.Store // nil for volatile memory
 
 	// Peers may map the region if it has a file.
 	file   int
@@ -54,10 +56,14 @@ func mappableRights(access rdma.Access) rdma.Access {
 }
 
 func (pd *protectionDomain) Register(buf []byte, base uint64, access rdma.Access) (device.MR, error) {
-	if access&rdma.OnDemand != 0 {
-		return nil, rdma.Errorf(errors.ErrUnsupported, "the shm device has no OnDemand regions; register memory that is mapped")
+	if err := rdma.CheckVolatile(access); err != nil {
+		return nil, err
 	}
 	return pd.add(&region{file: noFile}, buf, base, access), nil
+}
+
+func (pd *protectionDomain) RegisterDurable(buf []byte, access rdma.Access, sync func(offset, length int) error, quick bool) (device.MR, error) {
+	return pd.add(&region{file: noFile, store: durable.New(sync, quick)}, buf, 0, access), nil
 }
 
 func (pd *protectionDomain) add(r *region, buf []byte, base uint64, access rdma.Access) *region {
@@ -73,6 +79,9 @@ func (pd *protectionDomain) add(r *region, buf []byte, base uint64, access rdma.
 }
 
 func (pd *protectionDomain) Alloc(size int, access rdma.Access) (device.MR, []byte, error) {
+	if err := rdma.CheckVolatile(access); err != nil {
+		return nil, nil, err
+	}
 	r := &region{file: noFile}
 	if size > 0 {
 		r.rights = mappableRights(access)
@@ -126,6 +135,9 @@ func (r *region) Close() error {
 		l.withdraw(r)
 	}
 	d.unlock()
+	if r.store != nil {
+		r.store.Wait()
+	}
 	unmap(r.mapped)
 	if r.file != noFile {
 		closeFile(r.file)

@@ -25,6 +25,7 @@ type responder struct {
 	established bool
 	starvedOn   *link // where to say that a receive has been posted
 	permitsOn   *link // where permits have been given
+	slow        *slowRequest
 }
 
 var (
@@ -69,6 +70,14 @@ func (qp *queuePair) respond(l *link, h *header, payload []byte) answer {
 	if h.psn != qp.recvPSN || h.offset != qp.received {
 		return answer{verdict: verdictOutOfOrder}
 	}
+	if h.offset == 0 && !qp.established {
+		if qp.established = true; qp.attr.State == rdma.StateRTR {
+			qp.event(rdma.EventEstablished, nil)
+		}
+	}
+	if isPersistence(h.op) {
+		return answer{verdict: qp.persistence(l, h, payload)}
+	}
 	var a answer
 	if h.offset == 0 {
 		if a = qp.begin(l, h); a.verdict != verdictDone {
@@ -88,11 +97,6 @@ func (qp *queuePair) drop(v verdict) answer {
 
 // begin checks the first frame of a message, and finds its memory.
 func (qp *queuePair) begin(l *link, h *header) (a answer) {
-	if !qp.established {
-		if qp.established = true; qp.attr.State == rdma.StateRTR {
-			qp.event(rdma.EventEstablished, nil)
-		}
-	}
 	if !qp.wellFormed(h) {
 		return answer{verdict: qp.reject(verdictInvalid, h, errMalformed)}
 	}
@@ -117,7 +121,7 @@ func (qp *queuePair) begin(l *link, h *header) (a answer) {
 
 func (qp *queuePair) wellFormed(h *header) bool {
 	switch {
-	case h.op > rdma.OpFetchAdd, uint64(h.length) > limits.MaxMessage,
+	case h.op > rdma.OpFetchAdd, qp.slow != nil, uint64(h.length) > limits.MaxMessage,
 		qp.caps.Type == rdma.UC && (h.op.AwaitsResponse() || h.op == rdma.OpSendInvalidate):
 		return false
 	case h.flags&flagPlaced != 0:
@@ -132,7 +136,7 @@ func (qp *queuePair) findTarget(h *header, need rdma.Access) verdict {
 	if qp.attr.Access&need == 0 {
 		return qp.reject(verdictAccess, h, errQPRights)
 	}
-	if h.op.IsAtomic() && h.addr%8 != 0 {
+	if (h.op.IsAtomic() || h.op == rdma.OpAtomicWrite) && h.addr%8 != 0 {
 		return qp.reject(verdictInvalid, h, errMisaligned)
 	}
 	var err error

@@ -126,6 +126,9 @@ func (qp *queuePair) enqueue(wr *rdma.SendWR) {
 	switch {
 	case qp.caps.Type == rdma.UD:
 		r.port, r.destQPN, r.key = uint16(wr.AH.(addressHandle)), wr.DestQPN, wr.QKey
+	case isPersistence(wr.Op):
+		need = rdma.LocalWrite
+		r.encodePersistence(wr)
 	case wr.Op.AwaitsResponse():
 		need, r.swapAdd, r.compare = rdma.LocalWrite, wr.SwapAdd, wr.Compare
 	case wr.Op == rdma.OpBind:
@@ -207,7 +210,7 @@ func (qp *queuePair) step(r *request, turn *link) step {
 	if l.err != nil {
 		return stepWait // its goroutine is about to call peerLost
 	}
-	if r.op >= rdma.OpWrite && qp.offset == 0 && r.length > 0 && !r.placed {
+	if r.op >= rdma.OpWrite && r.op <= rdma.OpFetchAdd && qp.offset == 0 && r.length > 0 && !r.placed {
 		if s := qp.stepDirect(l, r); s != stepByFrames {
 			return s
 		}
@@ -279,6 +282,8 @@ func (qp *queuePair) sendFrame(l *link, r *request) bool {
 		size = 0
 	} else if r.op.IsAtomic() {
 		size = atomicPayload
+	} else if isPersistence(r.op) {
+		size = persistPayload
 	}
 	f, payload := l.out.reserve(size)
 	if f == nil {
