@@ -153,7 +153,7 @@ type Reply struct {
 	Low    bool        // a disk that took part is down to its reserve
 	Slots  int         // Fence: the extent's length. Ping: the longest extent that suits the disk
 	Disk   slot.DiskID // the one that failed
-	Free   int64       // Ping: bytes
+	Free   int64       // Ping: bytes, beyond the reserve
 	Body   []byte
 }
 

@@ -120,3 +120,32 @@ func TestADirectoryThatIsNotOursIsRefusedUntouched(t *testing.T) {
 		t.Errorf("a second lock gave %v", err)
 	}
 }
+
+func FuzzOpen(f *testing.F) {
+	f.Add([]byte(`{"format":1,"cluster":"ours","id":1}`), "000000000007.fenced")
+	f.Add([]byte(`{"format":1,"cluster":"ours","id":1,"failure":"x"}`), "7.extent")
+	f.Fuzz(func(t *testing.T, label []byte, name string) {
+		path := t.TempDir()
+		if os.WriteFile(filepath.Join(path, filepath.Base(name)), nil, 0o600) != nil {
+			t.Skip("no file can have this name")
+		}
+		must(t, os.WriteFile(filepath.Join(path, labelName), label, 0o600))
+		dir, err := Lock(path)
+		must(t, err)
+		defer dir.Close()
+		before, _ := dir.List()
+		d, err := Open(dir, "ours", 0)
+		if err != nil {
+			if after, _ := dir.List(); !errors.Is(err, ErrRefused) && !errors.Is(err, ErrFailed) || !maps.Equal(before, after) {
+				t.Errorf("got %v, and %v became %v", err, before, after)
+			}
+			return
+		}
+		defer d.Close()
+		for _, id := range d.Extents() {
+			if _, err := d.acquire(id); err != nil {
+				t.Errorf("%q is listed as extent %d: %v", name, id, err)
+			}
+		}
+	})
+}

@@ -107,6 +107,21 @@ func (s *State) InLog(e Extent) bool {
 	return exists && (!e.Sealed || e.ID >= root.Log.Extent())
 }
 
+// Settled returns how many of an extent's slots are known to be on every copy:
+// all if it is sealed, and otherwise those that its volume's checkpoint covers.
+func (s *State) Settled(e Extent) (slots int) {
+	if e.Sealed {
+		return e.Length
+	}
+	root := s.Roots[e.Volume]
+	for _, end := range []slot.Place{root.Log, root.Page.Plus(1)} {
+		if end.Extent() == e.ID {
+			slots = max(slots, min(end.Slot(), slot.PerExtent))
+		}
+	}
+	return slots
+}
+
 // Pinned returns the extents that snapshots, and the checkpoints of all
 // volumes but one, refer to.
 //

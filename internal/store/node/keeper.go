@@ -41,7 +41,8 @@ type survey struct {
 	retired   []slot.DiskID
 	again     time.Duration
 
-	room map[slot.DiskID]int64 // on the disks that can take copies
+	promised map[slot.DiskID]int64 // bytes that a disk is to copy
+	room     map[slot.DiskID]int64 // on the disks that can take copies
 }
 
 func (k *keeper) pass(ctx context.Context) (time.Duration, error) {
@@ -96,9 +97,14 @@ func (k *keeper) survey(s *meta.State) *survey {
 		return nil
 	}
 	pinned, holds, ownerless := s.Pinned(0), map[slot.DiskID]bool{}, map[slot.ExtentID]time.Time{}
+	v.promised = map[slot.DiskID]int64{}
 	for id, e := range s.Extents {
-		for _, d := range slices.Concat(e.Replicas, e.Filling) {
+		for _, d := range e.Replicas {
 			holds[d] = true
+		}
+		for _, d := range e.Filling {
+			holds[d] = true
+			v.promised[d] += int64(e.Length) * slot.Size
 		}
 		_, owned := s.Owners[e.Volume]
 		switch {
@@ -172,7 +178,7 @@ func (k *keeper) target(ctx context.Context, v *survey, e meta.Extent, taken []s
 			if failures[i] != nil {
 				v.again = retryPause
 			} else if !replies[i].Low {
-				v.room[id] = replies[i].Free
+				v.room[id] = replies[i].Free - v.promised[id]
 			}
 		}
 	}

@@ -31,6 +31,9 @@ const (
 const (
 	settleTime = 200 * time.Millisecond // lets changes gather before a pass over the metadata
 	retryPause = time.Second
+	// A pass may read whole extents before it fails, so one that keeps failing
+	// waits up to this long, unless the metadata changes.
+	longestPause = 30 * time.Second
 )
 
 // Config holds a node's settings. Rates are in bytes a second.
@@ -125,7 +128,8 @@ func (n *Node) Run(ctx context.Context, self meta.Disk) {
 // persist tries until it succeeds or ctx ends, and reports which.
 func (n *Node) persist(ctx context.Context, complaint string, try func() error) bool {
 	var last string
-	for {
+	for longer := time.Duration(0); ; longer = min(longer+retryPause/4, longestPause-retryPause) {
+		changed := n.DB.View(func(*meta.State) {})
 		err := try()
 		if err == nil || ctx.Err() != nil {
 			return err == nil
@@ -135,6 +139,12 @@ func (n *Node) persist(ctx context.Context, complaint string, try func() error) 
 			n.Logger.Warn(complaint, "cause", err)
 		}
 		if !wait.For(ctx, retryPause) {
+			return false
+		}
+		select {
+		case <-changed:
+		case <-time.After(longer):
+		case <-ctx.Done():
 			return false
 		}
 	}

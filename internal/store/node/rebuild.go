@@ -43,11 +43,11 @@ func (n *Node) sweep(ctx context.Context) (time.Duration, error) {
 	return 0, n.DB.Err()
 }
 
-// sealedHere lists the sealed extents that the disk holds or is to copy, in order.
-func (n *Node) sealedHere() (list []meta.Extent) {
+// here lists the extents that the disk holds or is to copy, in order.
+func (n *Node) here() (list []meta.Extent) {
 	n.DB.View(func(s *meta.State) {
 		for _, e := range s.Extents {
-			if e.Sealed && e.On(n.ID()) {
+			if e.On(n.ID()) {
 				list = append(list, e)
 			}
 		}
@@ -59,10 +59,10 @@ func (n *Node) sealedHere() (list []meta.Extent) {
 // rebuild copies the extents that the disk has been given, or has lost, the
 // most endangered first.
 func (n *Node) rebuild(ctx context.Context) (_ time.Duration, failure error) {
-	work := slices.DeleteFunc(n.sealedHere(), func(e meta.Extent) bool {
+	work := slices.DeleteFunc(n.here(), func(e meta.Extent) bool {
 		size, _ := n.disk.Size(e.ID)
 		whole := size >= int64(e.Length)*slot.Size || n.lostIn(e.ID) > 0
-		return n.disk.Err() != nil || whole && !slices.Contains(e.Filling, n.ID())
+		return !e.Sealed || n.disk.Err() != nil || whole && !slices.Contains(e.Filling, n.ID())
 	})
 	reachable := map[slot.ExtentID]int{}
 	for _, e := range work {
@@ -93,11 +93,17 @@ func (n *Node) fill(ctx context.Context, id slot.ExtentID) error {
 		n.rebuilt.Add(int64(fetched) * block.Size)
 		return timeFor(fetched, n.RebuildRate)
 	})
-	if err != nil || !slices.Contains(e.Filling, n.ID()) {
+	switch {
+	case !slices.Contains(e.Filling, n.ID()):
+		return err
+	case err == nil:
+		e.Replicas = append(slices.Clone(e.Replicas), n.ID())
+	case errors.Is(err, disk.ErrFull):
+		n.Logger.Warn("no room for a copy, which is left to other nodes", "extent", e.ID)
+	default:
 		return err
 	}
 	e.Filling = without(e.Filling, n.ID())
-	e.Replicas = append(slices.Clone(e.Replicas), n.ID())
 	return n.DB.ReplaceExtent(ctx, e)
 }
 
@@ -109,26 +115,49 @@ func timeFor(slots int, rate int64) time.Duration {
 	return time.Duration(int64(slots) * block.Size * int64(time.Second) / rate)
 }
 
-// repair reads the disk's copy of a sealed extent, and fetches from the others
-// whatever is absent or damaged. Each chunk takes at least as long as pace says.
-func (n *Node) repair(ctx context.Context, e meta.Extent, pace func(read, fetched int) time.Duration) (fetched int, err error) {
-	if err := n.disk.Create(ctx, e.ID, true, func() error { return nil }); err != nil {
-		return 0, err
+// pacer says how long a chunk should take, given its slots read and fetched.
+type pacer func(read, fetched int) time.Duration
+
+// repair makes the disk's copy of a sealed extent whole and durable.
+func (n *Node) repair(ctx context.Context, e meta.Extent, pace pacer) (fetched int, err error) {
+	if err = n.disk.Create(ctx, e.ID, true, func() error { return nil }); err == nil {
+		fetched, err = n.mend(ctx, e, e.Length, pace)
 	}
+	if err == nil {
+		err = n.disk.Settle(e.ID, e.Length)
+	}
+	return fetched, n.unlessDropped(e.ID, err)
+}
+
+// mend reads the first slots of the disk's copy, and fetches from the others
+// whatever is absent or damaged. A slot that only an absent node may have is a
+// failure, but does not keep the rest from being copied.
+func (n *Node) mend(ctx context.Context, e meta.Extent, slots int, pace pacer) (fetched int, failure error) {
 	all := slot.Batch{Tags: make([]byte, slot.PerCall*slot.TagSize), Data: call.Heap{}.Get(call.MaxBulk)}
 	defer call.Heap{}.Put(all.Data)
-	lost := 0
-	for span := range peers.Chunks(e.ID, 0, e.Length) {
+	store := func(at slot.Place, b slot.Batch) error {
+		if slices.Contains(e.Filling, n.ID()) && n.disk.Space().Low() {
+			return disk.ErrFull // the reserve is not for new copies
+		}
+		return n.disk.Mend(at, b)
+	}
+	sources, lost := without(e.Replicas, n.ID()), 0
+	for span := range peers.Chunks(e.ID, 0, slots) {
 		start, b := time.Now(), all.Slice(0, span.Count)
 		if err := n.disk.Read(span.Place, b, true); err != nil {
-			return fetched, n.unlessDropped(e.ID, err)
+			return fetched, err
 		}
 		bad := slices.DeleteFunc(peers.Places(span), func(at slot.Place) bool { return b.Valid(int(at-span.Place), at) })
-		got, err := n.pool.Restore(ctx, without(e.Replicas, n.ID()), bad, n.disk.Mend)
-		if err != nil && !errors.Is(err, peers.ErrDamaged) {
-			return fetched, n.unlessDropped(e.ID, err)
+		got, err := n.pool.Restore(ctx, sources, bad, store)
+		fetched += got
+		switch _, remote := errors.AsType[*peers.Error](err); {
+		case err == nil, errors.Is(err, peers.ErrDamaged):
+			lost += len(bad) - got
+		case remote && len(bad)-got < span.Count: // all of a chunk means that no source answers
+			failure = cmp.Or(failure, err)
+		default:
+			return fetched, err
 		}
-		fetched, lost = fetched+got, lost+len(bad)-got
 		if !wait.For(ctx, pace(span.Count, got)-time.Since(start)) {
 			return fetched, ctx.Err()
 		}
@@ -136,7 +165,7 @@ func (n *Node) repair(ctx context.Context, e meta.Extent, pace func(read, fetche
 	if n.noteLost(e.ID, lost); lost > 0 {
 		n.Logger.Error("blocks are damaged in every copy", "extent", e.ID, "blocks", lost)
 	}
-	return fetched, n.unlessDropped(e.ID, n.disk.Settle(e.ID, e.Length))
+	return fetched, failure
 }
 
 // unlessDropped turns the failure of work that is no longer wanted into ErrChanged.

@@ -15,7 +15,7 @@ import (
 
 const scrubNote = "scrub.json"
 
-// scrubber checks every sealed extent on the disk, now and then or when asked.
+// scrubber checks every extent on the disk, now and then or when asked.
 // Its fields are kept in scrubNote, so that a scrub resumes.
 type scrubber struct {
 	node     *Node
@@ -52,7 +52,7 @@ func (s *scrubber) pass(ctx context.Context) (_ time.Duration, failure error) {
 	if s.After == 0 {
 		s.Asked = record.Scrubs
 	}
-	for _, e := range n.sealedHere() {
+	for _, e := range n.here() {
 		if e.ID <= s.After {
 			continue
 		}
@@ -76,14 +76,25 @@ func (s *scrubber) check(ctx context.Context, id slot.ExtentID) error {
 	if !slices.Contains(e.Replicas, n.ID()) {
 		return nil
 	}
-	mended, err := n.repair(ctx, e, func(read, _ int) time.Duration {
+	pace := func(read, _ int) time.Duration {
 		n.scrubbed.Add(int64(read) * block.Size)
 		return timeFor(read, n.ScrubRate)
-	})
+	}
+	var mended int
+	var err error
+	if e.Sealed {
+		mended, err = n.repair(ctx, e, pace)
+	} else {
+		// An idle volume's extent stays open for good. Its file is never made
+		// here: part of a copy would pass for all of it in a takeover.
+		var settled int
+		n.DB.View(func(s *meta.State) { settled = s.Settled(e) })
+		mended, err = n.mend(ctx, e, settled, pace)
+	}
 	if n.mended.Add(int64(mended)); mended > 0 {
 		n.Logger.Warn("the scrub mended damaged blocks", "extent", id, "blocks", mended)
 	}
-	if errors.Is(err, meta.ErrChanged) {
+	if errors.Is(err, meta.ErrChanged) || errors.Is(err, disk.ErrMissing) && !e.Sealed {
 		return nil
 	}
 	return err

@@ -64,7 +64,7 @@ func (n *Node) serve(ctx context.Context, cmd command.Command, c *call.Call) (re
 	switch cmd.Op {
 	case command.Ping:
 		space := n.disk.Space()
-		reply.Low, reply.Free = space.Low(), space.Free
+		reply.Low, reply.Free = space.Low(), max(space.Free-space.Reserve, 0)
 		reply.Slots = int(min(max(space.Reserve/extentsPerReserve/block.Size, 1), slot.PerExtent))
 		return reply, n.disk.Err()
 	case command.Report:

@@ -27,7 +27,10 @@ const (
 	frontTimeout = 25 * time.Second
 )
 
-var errStuck = errors.New("it answers, but its disk does not")
+var (
+	errStuck        = errors.New("it answers, but its disk does not")
+	errUnregistered = errors.New("it is not registered")
+)
 
 // Error is a failure that one disk is to blame for.
 type Error struct {
@@ -184,6 +187,13 @@ func (x *Exchange) Release() {
 // Do sends a command to its disk. A failure is an *Error, unless ctx has ended.
 func (p *Pool) Do(ctx context.Context, c command.Command, x *Exchange) (command.Reply, error) {
 	p.mu.Lock()
+	if p.peers[c.Disk] == nil {
+		// A peer may have commands forwarded to any ID, which must not cost memory.
+		if d, _ := p.DB.Disk(c.Disk); d.ID == 0 {
+			p.mu.Unlock()
+			return command.Reply{}, p.blame(c.Disk, command.Failed, errUnregistered.Error())
+		}
+	}
 	n := p.peerLocked(c.Disk)
 	n.busy++
 	heard := n.heard
@@ -256,7 +266,7 @@ func (p *Pool) client(n *peer) (call.Client, error) {
 		address = d.Back
 	}
 	if address == "" {
-		return nil, errors.New("it is not registered")
+		return nil, errUnregistered
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()

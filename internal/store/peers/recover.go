@@ -41,6 +41,7 @@ func (p *Pool) Recover(ctx context.Context, id slot.ExtentID, salvage bool) erro
 		return err
 	}
 	length, acknowledged := 0, 0
+	p.DB.View(func(s *meta.State) { acknowledged = s.Settled(e) }) // a file that was cut short has no flaw
 	for _, c := range copies {
 		acknowledged = max(acknowledged, c.acknowledged)
 	}
@@ -59,7 +60,9 @@ func (p *Pool) Recover(ctx context.Context, id slot.ExtentID, salvage bool) erro
 			return false
 		}
 		e.Sealed, e.Closing, e.Length = true, false, length
-		if length > 0 {
+		if length > 0 && len(replicas) > 0 {
+			// The other disks keep what they have, which counts once they have checked it.
+			e.Filling = slices.DeleteFunc(e.Replicas, func(d slot.DiskID) bool { return slices.Contains(replicas, d) })
 			e.Replicas = replicas
 		}
 		return true

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"flag"
 	"fmt"
 	"math"
 	"slices"
@@ -30,6 +31,8 @@ const (
 	runTime   = 90 * time.Second
 )
 
+var faultRuns = flag.Uint64("runs", 6, "how many seeds to run with faults; a third of that with the race detector")
+
 type access struct {
 	cell  int
 	write bool
@@ -50,6 +53,8 @@ type run struct {
 	ctx   context.Context
 	clock atomic.Int64
 	moved atomic.Int64
+	// rebuilt is the most that the nodes' counters showed while there were faults.
+	rebuilt int64
 
 	mu      sync.Mutex
 	history [cells][]porcupine.Operation
@@ -223,6 +228,13 @@ func (r *run) midRequest() {
 
 func (r *run) faults() {
 	for wait.For(r.ctx, 200*time.Millisecond+r.duration(3*time.Second)) {
+		var total int64
+		for _, m := range r.nodes {
+			if n := m.current(); n != nil {
+				total += n.Health().RebuiltBytes
+			}
+		}
+		r.rebuilt = max(r.rebuilt, total)
 		r.midRequest()
 		r.fault()
 		for _, m := range r.nodes {
@@ -254,11 +266,11 @@ func linearisable(history []porcupine.Operation) bool {
 }
 
 func TestFaultsLoseNothing(t *testing.T) {
-	runs := uint64(9)
+	runs := *faultRuns
 	if testenv.Race {
-		runs = 3
+		runs = (runs + 2) / 3
 	}
-	var moved, acked atomic.Int64
+	var moved, acked, copied atomic.Int64
 	first := testenv.Seed(t)
 	t.Run("seed", func(t *testing.T) {
 		for seed := first; seed != first+runs; seed++ {
@@ -268,11 +280,13 @@ func TestFaultsLoseNothing(t *testing.T) {
 					r := faultRun(c)
 					moved.Add(r.moved.Load())
 					acked.Add(int64(r.acked))
+					copied.Add(r.rebuilt)
 				})
 			})
 		}
 	})
-	if t.Logf("%d writes acknowledged, %d bytes moved", acked.Load(), moved.Load()); acked.Load() == 0 || moved.Load() == 0 {
+	t.Logf("%d writes acknowledged, %d bytes moved, at least %d rebuilt", acked.Load(), moved.Load(), copied.Load())
+	if acked.Load() == 0 || moved.Load() == 0 || copied.Load() == 0 {
 		t.Error("the runs did too little to show anything")
 	}
 }

@@ -303,3 +303,40 @@ func TestCopiesKeepToDifferentDomainsThroughLossAndDrain(t *testing.T) {
 		a.verify()
 	})
 }
+
+func TestScrubsCoverTheOpenExtentOfAnIdleVolume(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		a := c.attach("a", volumeName)
+		a.write(0, 20)
+		time.Sleep(10 * time.Second)
+		m := c.nodes[0]
+		m.drive.rot(m.drive.extents()[0], 19*slot.Size+100)
+		c.must(c.admin.DB.ChangeDisk(c.Context(), m.current().ID(), func(d *meta.Disk) { d.Scrubs++ }))
+		s := c.eventually("it has scrubbed", func(s status.Cluster) bool { return s.Nodes[0].Scrubs == 1 })
+		if s.Nodes[0].MendedBlocks != 1 || c.openExtent().ID == 0 {
+			c.Errorf("after a scrub: %+v", s)
+		}
+		a.write(20, 5)
+		a.verify()
+	})
+}
+
+func TestOneBadBlockInTheLastCopyDoesNotStopTheRestBeingRebuilt(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		h := c.newHost("a")
+		h.config.ExtentSlots = 0 // so that it is all one extent
+		v, err := h.attach(volumeName)
+		c.must(err)
+		a := &attached{v, h, c, map[int64]uint64{}}
+		a.write(0, 3*slot.PerCall)
+		c.must(a.Close(c.Context()))
+		last := c.nodes[0].drive
+		last.rot(last.extents()[0], 100)
+		c.kill(c.nodes[1])
+		c.wipe(c.nodes[2])
+		c.eventually("all the rest is copied", func(s status.Cluster) bool { return rebuilt(s) >= (3*slot.PerCall-1)*block.Size })
+		c.start(c.nodes[1])
+		c.awaitHealth()
+		a.takeOver("b")
+	})
+}

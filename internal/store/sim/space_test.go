@@ -11,6 +11,8 @@ import (
 
 	"github.com/farwire/farwire/internal/store/block"
 	"github.com/farwire/farwire/internal/store/meta"
+	"github.com/farwire/farwire/internal/store/node"
+	"github.com/farwire/farwire/internal/store/slot"
 	"github.com/farwire/farwire/internal/store/status"
 	"github.com/farwire/farwire/internal/store/volume"
 )
@@ -224,4 +226,37 @@ func TestAnyOffsetAndLengthBehaveAsInAFile(t *testing.T) {
 			c.Error("the volume differs after a takeover")
 		}
 	})
+}
+
+func TestARebuildLeavesTheReserveAlone(t *testing.T) {
+	for name, filledLater := range map[string]bool{"a small disk": false, "a disk that fills meanwhile": true} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, 3, func(c *cluster) {
+				const size, reserve = 4 << 20, 1 << 20
+				a := c.attach("a", volumeName)
+				a.write(0, 1500)
+				c.settle()
+				c.tune = func(config *node.Config) { config.RebuildRate = 1 << 20 }
+				m := c.nodes[0]
+				c.kill(m)
+				time.Sleep(meta.LeaseTime + time.Second)
+				m.drive = newDrive(m.drive.dice)
+				shrink := func() { m.drive.set(func(d *drive) { d.size = size }) }
+				if filledLater {
+					time.AfterFunc(time.Second, shrink)
+				} else {
+					shrink()
+				}
+				c.start(m)
+				time.Sleep(5 * time.Minute)
+				if s := c.status(); len(m.drive.extents()) == 0 || m.current().Health().FreeBytes < reserve-extentSlots*slot.Size || s.RebuildingExtents > 0 {
+					c.Fatalf("with no room for all the copies: %+v", s)
+				}
+				a.trim(0, 10)
+				c.addNode("")
+				c.eventually("the copies are made elsewhere", func(s status.Cluster) bool { return s.DegradedExtents == 0 })
+				a.verify()
+			})
+		})
+	}
 }

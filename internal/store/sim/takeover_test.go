@@ -265,3 +265,38 @@ func TestAttachingReadsTheIndexAndNotTheData(t *testing.T) {
 		b.verify()
 	})
 }
+
+func TestALoneCopyThatWasCutShortIsNotTrusted(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		a := c.attach("a", volumeName)
+		a.write(0, 20)
+		time.Sleep(10 * time.Second) // for a checkpoint
+		a.kill()
+		for _, m := range c.nodes {
+			c.kill(m)
+		}
+		name := c.nodes[0].drive.extents()[0]
+		c.nodes[0].drive.set(func(d *drive) { d.names[name].data = d.names[name].data[:10*slot.Size] })
+		c.start(c.nodes[0])
+		_, err := c.newHost("b").attach(volumeName)
+		c.wantError(err, "slot 10 of extent 2 was acknowledged")
+
+		c.start(c.nodes[1])
+		a.takeOver("c")
+	})
+}
+
+func TestCopiesThatMissedATakeoverAreKept(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		a := c.attach("a", volumeName)
+		a.write(0, 20)
+		a.kill()
+		c.kill(c.nodes[1])
+		c.kill(c.nodes[2])
+		a.takeOver("b").kill()
+		c.kill(c.nodes[0]) // the only copy that counted
+		c.start(c.nodes[1])
+		c.start(c.nodes[2])
+		a.takeOver("c")
+	})
+}

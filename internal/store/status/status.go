@@ -178,10 +178,7 @@ func (m *summary) addExtents() {
 		}
 	}
 	for id, e := range m.state.Extents {
-		length := e.Length
-		if log := m.state.Roots[e.Volume].Log; !e.Sealed && log.Extent() == id {
-			length = log.Slot()
-		}
+		length := m.state.Settled(e)
 		m.Bytes.add(live[id], length, frozen[id])
 		if v := m.volumes[e.Volume]; v != nil {
 			v.Bytes.add(live[id], length, frozen[id])
