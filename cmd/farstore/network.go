@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/farwire/farwire/internal/cli"
+	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/internal/store/frontend"
 	"github.com/farwire/farwire/stream"
@@ -67,9 +68,30 @@ func (f *networkFlags) dialler(class uint8, logger *slog.Logger) (call.Dialler, 
 	config, err := f.streamConfig(class, logger)
 	dial := (&stream.Dialer{Config: config}).DialContext
 	if f.plainTCP() {
-		dial = new(net.Dialer).DialContext
+		dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := new(net.Dialer).DialContext(ctx, network, address)
+			return marked(conn, class), err
+		}
 	}
 	return func(ctx context.Context, address string) (net.Conn, error) { return dial(ctx, "tcp", address) }, err
+}
+
+// marked gives a TCP connection, if there is one, its traffic class.
+func marked(conn net.Conn, class uint8) net.Conn {
+	if conn != nil {
+		_ = paths.Mark(conn, class) // the front end warns of a system that refuses
+	}
+	return conn
+}
+
+type markingListener struct {
+	net.Listener
+	class uint8
+}
+
+func (l markingListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	return marked(conn, l.class), err
 }
 
 // server is a listening front or back end. Its stop waits for the handlers.
@@ -83,6 +105,7 @@ func (f *networkFlags) serve(class uint8, address string, h call.Handler, logger
 	var ln net.Listener
 	if err == nil && f.plainTCP() {
 		ln, err = net.Listen("tcp", address)
+		ln = markingListener{ln, class}
 	} else if err == nil {
 		ln, err = config.Listen(address)
 	}
