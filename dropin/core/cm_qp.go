@@ -78,10 +78,14 @@ func (id *cmID) offer(p *C.struct_rdma_ucm_conn_param) verbs.QPAttr {
 	}
 	a.MaxReads, a.MaxPeerReads = atLeastOne(p.initiator_depth), atLeastOne(p.responder_resources)
 	setPatience(&a, C.uint8_t(id.ackTimeout), maxRetries)
+	// Programs such as fio leave rnr_retry_count at 0, and count on posting receives
+	// faster than a NIC can use them. A receiver that lacks a core cannot.
+	if a.RNRRetries = min(int(p.rnr_retry_count), maxRetries); a.RNRRetries == 0 && retryFloor > 0 {
+		a.RNRRetries = verbs.UnlimitedRNRRetries
+	}
 	// The kernel asks a peer for the longest wait between RNR retries. That is
 	// needed only when their number is limited, and is otherwise a stall.
-	a.RNRRetries, a.RNRDelay = min(int(p.rnr_retry_count), maxRetries), rnrDelay(0)
-	if a.RNRRetries == verbs.UnlimitedRNRRetries {
+	if a.RNRDelay = rnrDelay(0); a.RNRRetries == verbs.UnlimitedRNRRetries {
 		a.RNRDelay = 640 * time.Microsecond
 	}
 	return a

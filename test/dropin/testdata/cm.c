@@ -113,6 +113,22 @@ CASE(a_server_may_send_as_soon_as_it_accepts)
 	expect(client, RDMA_CM_EVENT_TIMEWAIT_EXIT);
 }
 
+CASE(a_slow_receiver_is_waited_for)
+{
+	struct end near, far;
+	struct rdma_cm_id *listener = new_listener(), *client = dial(PORT(listener), &near);
+	struct rdma_cm_id *server = expect(listener, RDMA_CM_EVENT_CONNECT_REQUEST).id;
+
+	far = end_of(server);
+	CHECK(!rdma_accept(server, &(struct rdma_conn_param){ .rnr_retry_count = 0 }));
+	expect(client, RDMA_CM_EVENT_ESTABLISHED);
+	CHECK(!ibv_req_notify_cq(near.cq, 0));
+	post_text(&near, "early");
+	CHECK(!is_readable(near.channel->fd, 200));
+	post_receive(&far);
+	expect_text(&far, "early");
+}
+
 CASE(refusals)
 {
 	enum { NO_LISTENER = 8, BY_PROGRAM = 28 };
