@@ -107,7 +107,8 @@ func (qp *QP) Dial(ctx context.Context, address string, config *ConnConfig) ([]b
 func (qp *QP) Disconnect() error { return qp.backend.Disconnect() }
 
 // Resolve asks a listener made by [Device.ListenDatagram] which UD QP serves it.
-// It sends up to 180 bytes of private data, and returns the listener's.
+// It sends up to 180 bytes of private data, and returns the listener's. On a
+// roce: device it waits 20 s for an answer, unless ctx ends sooner.
 func (d *Device) Resolve(ctx context.Context, address string, privateData []byte) (Endpoint, []byte, error) {
 	if err := checkPrivateData(privateData, maxResolveData); err != nil {
 		return Endpoint{}, nil, err

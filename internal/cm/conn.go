@@ -32,7 +32,7 @@ type Params struct {
 	Options uint32
 
 	// Timeout, which is not sent, is how long the peer may stay silent in any
-	// step of the connection; DefaultTimeout if 0.
+	// step of the connection; if 0, DefaultTimeout or for UD resolveTimeout.
 	Timeout time.Duration
 
 	// Private arrives padded with zeros, since the wire has no length for it.

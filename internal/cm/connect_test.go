@@ -359,6 +359,22 @@ func TestResolve(t *testing.T) {
 	n.expectEmpty()
 }
 
+func TestResolveWaitsLongerThanDial(t *testing.T) {
+	n, client, server := pair(t)
+	server.react = ignore
+	answered, neglected := client.dialWith(server, rdma.UD, Params{}), client.dialWith(server, rdma.UD, Params{})
+	n.run(resolveTimeout - time.Second)
+	client.expect(neglected)
+	if len(server.conns) != 2 {
+		t.Fatalf("the server saw %d requests; want 2", len(server.conns))
+	}
+	n.must(server.conns[0].Accept(n.now, Params{QPN: 77}))
+	n.run(2 * time.Second)
+	client.expect(answered, Ended)
+	n.must(answered.Err)
+	expectError(t, neglected.Err, rdma.ErrUnreachable, `over 20s`)
+}
+
 func TestBadDials(t *testing.T) {
 	m := New(Config{})
 	_, err := m.Dial(0, Target{}, Params{MTU: 1500})

@@ -37,6 +37,10 @@ const (
 const (
 	// patience bounds a step that an application, on either side, drags out.
 	patience = 2 * time.Minute
+	// resolveTimeout replaces DefaultTimeout for a UD service. SIDR has no MRA with
+	// which a slow listener could ask for time, and a fresh request would reach it as
+	// a second client.
+	resolveTimeout = 20 * time.Second
 	// Clients often start just before their server, so a request that nobody
 	// listens for is held a while, and offered again at intervals.
 	holdTime     = 200 * time.Millisecond

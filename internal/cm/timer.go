@@ -85,7 +85,12 @@ func (c *Conn) await(now rdma.Time, msg wire.CMMessage) {
 	c.backOff(now)
 }
 
-func (c *Conn) timeout() time.Duration { return cmp.Or(c.Local.Timeout, DefaultTimeout) }
+func (c *Conn) timeout() time.Duration {
+	if c.Type == rdma.UD {
+		return cmp.Or(c.Local.Timeout, resolveTimeout)
+	}
+	return cmp.Or(c.Local.Timeout, DefaultTimeout)
+}
 
 func (c *Conn) backOff(now rdma.Time) {
 	// Jitter keeps a burst of dials that overflowed a buffer from doing so again.
