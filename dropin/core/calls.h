@@ -15,6 +15,25 @@
 #define FW_PORT 1
 #define FW_COMP_VECTORS 16
 
+/* Flush and Atomic Write, as rdma-core numbers them. The program's headers may be newer than ours. */
+enum {
+	FW_WC_FLUSH = 8,
+	FW_WC_ATOMIC_WRITE = 9,
+	FW_ACCESS_FLUSH_GLOBAL = 1 << 8,
+	FW_ACCESS_FLUSH_PERSISTENT = 1 << 9,
+	FW_QP_EX_WITH_FLUSH = 1 << 11,
+	FW_QP_EX_WITH_ATOMIC_WRITE = 1 << 12,
+	FW_ODP_SUPPORT_FLUSH = 1 << 6,
+	FW_ODP_SUPPORT_ATOMIC_WRITE = 1 << 7,
+};
+
+/*
+ * An ibv_send_wr has no fields for those two, so ibv_wr_* passes them under opcodes
+ * of our own, in wr.atomic. For an Atomic Write, swap is the word. For a Flush,
+ * compare_add is the length, and swap is type | level << 8.
+ */
+enum { FW_WR_FLUSH = 0x4657, FW_WR_ATOMIC_WRITE };
+
 /* How many events of an object the program was given, and so must acknowledge. */
 struct fw_reported {
 	uint32_t completion, async;

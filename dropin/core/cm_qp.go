@@ -74,7 +74,7 @@ func (id *cmID) offer(p *C.struct_rdma_ucm_conn_param) verbs.QPAttr {
 	a := id.carrier.Attr()
 	a.State, a.Path.Source, a.Path.TrafficClass = verbs.StateInit, id.local.Addr(), id.class
 	if q := id.qp; q != nil && q.attr.qp_state != C.IBV_QPS_RESET {
-		a.Access = verbs.Access(q.attr.qp_access_flags & remoteRights)
+		a.Access = verbs.Access(q.attr.qp_access_flags & qpRights)
 	}
 	a.MaxReads, a.MaxPeerReads = atLeastOne(p.initiator_depth), atLeastOne(p.responder_resources)
 	setPatience(&a, C.uint8_t(id.ackTimeout), maxRetries)

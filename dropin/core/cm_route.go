@@ -158,7 +158,7 @@ func (c *cmCall) initQPAttr() error {
 	a := decode[C.struct_rdma_ucm_init_qp_attr](c)
 	return c.withID(a.id, func(id *cmID) error {
 		r := &C.struct_ib_uverbs_qp_attr{
-			qp_state: a.qp_state, port_num: C.FW_PORT, qkey: C.CM_UDP_QKEY, qp_access_flags: remoteRights,
+			qp_state: a.qp_state, port_num: C.FW_PORT, qkey: C.CM_UDP_QKEY, qp_access_flags: qpRights,
 			timeout: C.__u8(id.ackTimeout), retry_cnt: maxRetries, rnr_retry: maxRetries,
 			dest_qp_num: C.__u32(id.peer.QPN), rq_psn: C.__u32(id.peer.PSN), path_mtu: C.__u32(mtuCode(id.peer.MTU)),
 			max_rd_atomic: C.__u8(min(id.peer.MaxReads, readDepth())), max_dest_rd_atomic: C.__u8(min(id.peerReads, readDepth())),

@@ -222,6 +222,7 @@ var completionOpcodes = [...]uint32{
 	verbs.OpWrite: C.IBV_WC_RDMA_WRITE, verbs.OpWriteImm: C.IBV_WC_RDMA_WRITE, verbs.OpRead: C.IBV_WC_RDMA_READ,
 	verbs.OpCompareSwap: C.IBV_WC_COMP_SWAP, verbs.OpFetchAdd: C.IBV_WC_FETCH_ADD,
 	verbs.OpLocalInvalidate: C.IBV_WC_LOCAL_INV, verbs.OpBind: C.IBV_WC_BIND_MW,
+	verbs.OpFlush: C.FW_WC_FLUSH, verbs.OpAtomicWrite: C.FW_WC_ATOMIC_WRITE,
 	verbs.OpRecv: C.IBV_WC_RECV, verbs.OpRecvWriteImm: C.IBV_WC_RECV_RDMA_WITH_IMM,
 }
 

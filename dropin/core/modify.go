@@ -14,6 +14,7 @@ import (
 
 const (
 	remoteRights = C.IBV_ACCESS_REMOTE_WRITE | C.IBV_ACCESS_REMOTE_READ | C.IBV_ACCESS_REMOTE_ATOMIC
+	qpRights     = remoteRights | flushRights
 	max24        = 1<<24 - 1
 	maxRetries   = 7
 	maxTimerCode = 31
@@ -165,7 +166,7 @@ func (q *queuePair) apply(next *C.struct_ibv_qp_attr) error {
 func (q *queuePair) step(next *C.struct_ibv_qp_attr, to verbs.State) (err error) {
 	a := q.Attr()
 	from := a.State
-	a.State, a.Access, a.QKey = to, verbs.Access(next.qp_access_flags&remoteRights), uint32(next.qkey)
+	a.State, a.Access, a.QKey = to, verbs.Access(next.qp_access_flags&qpRights), uint32(next.qkey)
 	if q.kind == verbs.RC && next.qp_state >= C.IBV_QPS_RTR && q.conn == nil {
 		a.RNRDelay = rnrDelay(next.min_rnr_timer)
 	}

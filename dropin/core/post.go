@@ -95,7 +95,7 @@ func (q *queuePair) sendFlags(flags C.uint) (converted verbs.SendFlags) {
 
 func (b *batch) addSend(q *queuePair, wr *C.struct_ibv_send_wr) error {
 	if int(wr.opcode) >= len(sendOpcodes) {
-		return invalid("opcode is %d, which the device lacks", wr.opcode)
+		return b.addNewerSend(q, wr)
 	}
 	to := verbs.SendWR{ID: uint64(wr.wr_id), Op: sendOpcodes[wr.opcode], Flags: q.sendFlags(wr.send_flags)}
 	if err := convertTarget(q.kind, wr, &to); err != nil {
@@ -114,6 +114,27 @@ func (b *batch) addSend(q *queuePair, wr *C.struct_ibv_send_wr) error {
 	}
 	b.sends = append(b.sends, to)
 	return nil
+}
+
+// addNewerSend takes a Flush or an Atomic Write, in the form that calls.h gives.
+func (b *batch) addNewerSend(q *queuePair, wr *C.struct_ibv_send_wr) (err error) {
+	t := (*C.atomic_target)(unsafe.Pointer(&wr.wr))
+	to := verbs.SendWR{
+		ID: uint64(wr.wr_id), Flags: q.sendFlags(wr.send_flags), Remote: verbs.Remote{Addr: uint64(t.remote_addr), Key: uint32(t.rkey)},
+	}
+	switch wr.opcode {
+	case C.FW_WR_ATOMIC_WRITE:
+		to.Op, to.Swap = verbs.OpAtomicWrite, uint64(t.swap)
+	case C.FW_WR_FLUSH:
+		to.Op, to.Remote.Length = verbs.OpFlush, uint64(t.compare_add)
+		to.Flush, err = flushMode(uint8(t.swap), uint8(t.swap>>8))
+	default:
+		err = invalid("opcode is %d, which the device lacks or takes only through ibv_wr_*", wr.opcode)
+	}
+	if err == nil {
+		b.sends = append(b.sends, to)
+	}
+	return err
 }
 
 // convertTarget reads the unions of a request.

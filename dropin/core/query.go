@@ -24,6 +24,9 @@ const (
 	// A software port has no rate, so it claims that of a common NIC: 4 lanes of 25 Gbit/s.
 	width4X, speedEDR = 2, 32
 	linkUp            = 5
+
+	// Bits of device_cap_flags_ex that only the kernel's newer headers name.
+	flushGlobal, flushPersistent, atomicWrite = 1 << 38, 1 << 39, 1 << 40
 )
 
 func readDepth() int { return min(limits.MaxReads, maxDepth) }
@@ -70,7 +73,8 @@ func pagingCaps() (caps C.struct_ibv_odp_caps) {
 	each := &caps.per_transport_caps
 	each.ud_odp_caps = messages
 	each.uc_odp_caps = messages | C.IBV_ODP_SUPPORT_WRITE
-	each.rc_odp_caps = each.uc_odp_caps | C.IBV_ODP_SUPPORT_READ | C.IBV_ODP_SUPPORT_ATOMIC
+	each.rc_odp_caps = each.uc_odp_caps | C.IBV_ODP_SUPPORT_READ | C.IBV_ODP_SUPPORT_ATOMIC |
+		C.FW_ODP_SUPPORT_FLUSH | C.FW_ODP_SUPPORT_ATOMIC_WRITE
 	return caps
 }
 
@@ -78,7 +82,7 @@ func pagingCaps() (caps C.struct_ibv_odp_caps) {
 func fw_query_device(out *C.struct_ibv_device_attr_ex) C.int {
 	return control("ibv_query_device", func() error {
 		out.orig_attr, out.odp_caps, out.phys_port_cnt_ex = deviceAttr(), pagingCaps(), 1
-		out.device_cap_flags_ex = C.uint64_t(out.orig_attr.device_cap_flags)
+		out.device_cap_flags_ex = C.uint64_t(out.orig_attr.device_cap_flags) | flushGlobal | flushPersistent | atomicWrite
 		return nil
 	})
 }

@@ -17,9 +17,8 @@ import (
 )
 
 const (
-	rights = C.IBV_ACCESS_LOCAL_WRITE | C.IBV_ACCESS_REMOTE_WRITE | C.IBV_ACCESS_REMOTE_READ | C.IBV_ACCESS_REMOTE_ATOMIC |
-		C.IBV_ACCESS_MW_BIND
-	hints = C.IBV_ACCESS_HUGETLB | C.IBV_ACCESS_OPTIONAL_RANGE
+	rights = C.IBV_ACCESS_LOCAL_WRITE | remoteRights | flushRights | C.IBV_ACCESS_MW_BIND
+	hints  = C.IBV_ACCESS_HUGETLB | C.IBV_ACCESS_OPTIONAL_RANGE
 
 	// Go takes a pointer below this for a bug, and Linux maps nothing there.
 	lowestAddress = 4096
@@ -95,6 +94,13 @@ func place(r *C.struct_fw_region) (p placement, err error) {
 	return p, populate(addr, length, p.access&verbs.LocalWrite != 0)
 }
 
+func (p placement) register(pd *verbs.PD) (*verbs.MR, error) {
+	if p.access&verbs.RemoteFlushPersistent != 0 {
+		return p.registerDurable(pd)
+	}
+	return pd.RegisterAt(p.buf, p.base, p.access)
+}
+
 type region struct {
 	object
 	*verbs.MR
@@ -134,7 +140,7 @@ func fw_reg_mr(mr *C.struct_ibv_mr, spec *C.struct_fw_region) C.int {
 		if err != nil {
 			return err
 		}
-		made, err := pd.RegisterAt(p.buf, p.base, p.access)
+		made, err := p.register(pd.PD)
 		if err != nil {
 			return err
 		}

@@ -135,7 +135,16 @@ uint64_t device_guid(void);
 /* qp.c and wr.c */
 
 struct queue_pair {
-	struct ibv_qp_ex ex;
+	union {
+		struct ibv_qp_ex ex;
+		/* The end of ibv_qp_ex, which our headers may be too old to have. */
+		struct {
+			char older[offsetof(struct ibv_qp_ex, wr_abort) + sizeof(void *)];
+			void (*wr_atomic_write)(struct ibv_qp_ex *, uint32_t rkey, uint64_t addr, const void *word);
+			void (*wr_flush)(struct ibv_qp_ex *, uint32_t rkey, uint64_t addr, size_t length, uint8_t type,
+					 uint8_t level);
+		};
+	};
 	struct ibv_qp_cap cap;
 	struct builder *builder; /* NULL unless the program asked for ibv_wr_* */
 };

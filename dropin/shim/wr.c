@@ -123,6 +123,22 @@ static void wr_atomic_fetch_add(struct ibv_qp_ex *ex, uint32_t rkey, uint64_t ad
 	add_atomic(ex, IBV_WR_ATOMIC_FETCH_AND_ADD, rkey, addr, amount, 0);
 }
 
+static void wr_atomic_write(struct ibv_qp_ex *ex, uint32_t rkey, uint64_t addr, const void *word)
+{
+	uint64_t value = 0;
+
+	if (word)
+		memcpy(&value, word, sizeof value);
+	else
+		spoil(from_ex(ex)->builder, EINVAL);
+	add_atomic(ex, (int)FW_WR_ATOMIC_WRITE, rkey, addr, 0, value);
+}
+
+static void wr_flush(struct ibv_qp_ex *ex, uint32_t rkey, uint64_t addr, size_t length, uint8_t type, uint8_t level)
+{
+	add_atomic(ex, (int)FW_WR_FLUSH, rkey, addr, length, type | level << 8);
+}
+
 static void wr_bind_mw(struct ibv_qp_ex *ex, struct ibv_mw *mw, uint32_t rkey, const struct ibv_mw_bind_info *info)
 {
 	struct ibv_send_wr *wr = add(ex, IBV_WR_BIND_MW);
@@ -222,6 +238,8 @@ int add_builder(struct queue_pair *qp)
 		.wr_complete = wr_complete,
 		.wr_abort = wr_abort,
 	};
+	qp->wr_atomic_write = wr_atomic_write;
+	qp->wr_flush = wr_flush;
 	return (qp->builder = calloc(1, sizeof *qp->builder)) ? 0 : ENOMEM;
 }
 

@@ -16,7 +16,9 @@ var logged = map[string][]string{
 		"cannot move from Reset to RTS", "needs IBV_QP_PORT too", "does not take IBV_QP_QKEY",
 		"path_mtu is 9; allowed: 1 to 5", "grh.sgid_index is 200",
 	},
-	"bad_requests": {"num_sge is 3", "max_inline_data, 64", `status="local protection error"`},
+	"bad_flushes":               {"type is 0x4 and level is 0", "type is 0x1 and level is 2"},
+	"only_files_are_persistent": {"is not a shared mapping of a file", "which is kept in memory"},
+	"bad_requests":              {"num_sge is 3", "max_inline_data, 64", `status="local protection error"`},
 }
 
 func runCases(t *testing.T, name string, flags ...string) {
@@ -49,6 +51,8 @@ func TestVerbs(t *testing.T) {
 func TestGoodGuest(t *testing.T)         { runCases(t, "guest", "-libverbs") }
 func TestConnectionManager(t *testing.T) { runCases(t, "cm", "-lrdmacm", "-libverbs") }
 func TestLoading(t *testing.T)           { runCases(t, "loader", "-ldl") }
+
+func TestFlush(t *testing.T) { runCases(t, "flush", "-libverbs") }
 
 func TestAddressSanitizer(t *testing.T) {
 	s := newSandbox(t)

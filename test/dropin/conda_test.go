@@ -43,6 +43,12 @@ func TestNewerOpenMPI(t *testing.T) {
 	mustContain(t, output, "Allreduce over 4 ranks is right", "rc_verbs/farwire0:1")
 }
 
+// TestNewerHeaders takes the numbers and layout of Flush from rdma-core itself.
+func TestNewerHeaders(t *testing.T) {
+	prefix := filepath.Join(condaBin(t, "rping"), "..", "..")
+	runCases(t, "flush", "-DHEADERS_HAVE_FLUSH", "-I"+prefix+"/include", "-L"+prefix+"/lib", "-Wl,-rpath,"+prefix+"/lib", "-libverbs")
+}
+
 func TestNewerSockets(t *testing.T) {
 	testenv.Tools(t, "iperf3")
 	s := newSandbox(t)

@@ -31,7 +31,9 @@ func TestRDMACoreSuite(t *testing.T) {
 	if passes < minPasses {
 		t.Errorf("%d tests passed; want at least %d\n%s", passes, minPasses, output)
 	}
-	for _, name := range []string{"test_mr_rereg_access", "test_odp_implicit_rc_traffic", "test_rdmacm_async_traffic_external_qp"} {
+	for _, name := range []string{
+		"test_mr_rereg_access", "test_odp_implicit_rc_traffic", "test_rdmacm_async_traffic_external_qp", "test_qp_ex_rc_atomic_write",
+	} {
 		if !regexp.MustCompile(name + ` \(.*\)(\n.*)? \.\.\. ok\n`).MatchString(output) {
 			t.Errorf("%s did not pass", name)
 		}

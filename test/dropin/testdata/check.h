@@ -55,6 +55,7 @@ struct end {
 	struct ibv_qp *qp;
 	struct ibv_mr *mr;
 	char *data;
+	unsigned int more_ops, more_access; /* for its QP */
 };
 
 static inline struct ibv_context *open_device(void)
@@ -82,7 +83,7 @@ static inline void add_qp(struct end *e)
 		.send_cq = e->cq, .recv_cq = e->cq, .srq = e->srq, .qp_type = IBV_QPT_RC, .pd = e->pd,
 		.cap = { DEPTH, DEPTH, 2, 2, 64 },
 		.comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-		.send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE,
+		.send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE | e->more_ops,
 	};
 
 	e->qp = CHECK(ibv_create_qp_ex(e->context, &attr));
@@ -104,7 +105,7 @@ static inline struct end new_end(void)
 static inline struct ibv_qp_attr attr_for(struct end *e, enum ibv_qp_state state, uint32_t peer)
 {
 	struct ibv_qp_attr attr = {
-		.qp_state = state, .port_num = 1, .qp_access_flags = ALL_ACCESS, .path_mtu = IBV_MTU_1024,
+		.qp_state = state, .port_num = 1, .qp_access_flags = ALL_ACCESS | e->more_access, .path_mtu = IBV_MTU_1024,
 		.dest_qp_num = peer, .max_dest_rd_atomic = 1, .max_rd_atomic = 1, .min_rnr_timer = 12,
 		.timeout = 14, .retry_cnt = 7, .rnr_retry = 7, .ah_attr = { .is_global = 1, .port_num = 1 },
 	};

@@ -1,0 +1,81 @@
+//go:build dropin
+
+package main
+
+// #include "calls.h"
+import "C"
+
+import (
+	"fmt"
+	"os"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/farwire/farwire/verbs"
+)
+
+const flushRights = C.FW_ACCESS_FLUSH_GLOBAL | C.FW_ACCESS_FLUSH_PERSISTENT
+
+// flushMode converts the last two arguments of ibv_wr_flush. The bits of a placement type are those of package verbs.
+func flushMode(placementType, level uint8) (verbs.FlushMode, error) {
+	const wholeRegion = 1
+	mode := verbs.FlushMode(placementType)
+	if mode == 0 || mode&^(verbs.FlushVisible|verbs.FlushPersistent) != 0 || level > wholeRegion {
+		return 0, invalid("type is %#x and level is %d; allowed: IBV_FLUSH_GLOBAL, IBV_FLUSH_PERSISTENT or both, "+
+			"and IBV_FLUSH_RANGE or IBV_FLUSH_MR", placementType, level)
+	}
+	if level == wholeRegion {
+		mode |= verbs.FlushWholeRegion
+	}
+	return mode, nil
+}
+
+// registerDurable makes a region whose persistent Flush is an msync.
+func (p placement) registerDurable(pd *verbs.PD) (*verbs.MR, error) {
+	if p.access&verbs.OnDemand != 0 {
+		return nil, unsupported("IBV_ACCESS_FLUSH_PERSISTENT cannot go with IBV_ACCESS_ON_DEMAND, whose memory may stop being a file")
+	}
+	start := uint64(uintptr(unsafe.Pointer(unsafe.SliceData(p.buf))))
+	if err := checkFileBacked(start, start+uint64(len(p.buf))); err != nil {
+		return nil, err
+	}
+	if p.base != 0 {
+		return nil, unsupported("IBV_ACCESS_FLUSH_PERSISTENT needs an iova of 0, or IBV_ACCESS_ZERO_BASED")
+	}
+	return pd.RegisterDurable(p.buf, p.access, verbs.Durability{Sync: func(offset, length int) error {
+		addr := start + uint64(offset)
+		inPage := addr % uint64(os.Getpagesize())
+		return unix.Msync(bytesAt(addr-inPage, length+int(inPage)), unix.MS_SYNC)
+	}})
+}
+
+// checkFileBacked refuses mapped memory on which msync would succeed and save nothing.
+func checkFileBacked(start, end uint64) error {
+	maps, err := os.ReadFile("/proc/self/maps")
+	if err != nil {
+		return err
+	}
+	for line := range strings.Lines(string(maps)) {
+		var from, to uint64
+		var permissions string
+		if _, err := fmt.Sscanf(line, "%x-%x %s", &from, &to, &permissions); err != nil {
+			return fmt.Errorf("/proc/self/maps: %w", err)
+		}
+		if to <= start || from >= end {
+			continue
+		}
+		// The device's numbers come first, and hold no slash. A deleted file's name has a suffix, so it is not found.
+		_, path, named := strings.Cut(strings.TrimSuffix(line, "\n"), "/")
+		var fs unix.Statfs_t
+		if path = "/" + path; !named || !strings.HasSuffix(permissions, "s") || unix.Statfs(path, &fs) != nil {
+			return invalid("the memory at %#x is not a shared mapping of a file, as IBV_ACCESS_FLUSH_PERSISTENT needs", max(from, start))
+		}
+		switch fs.Type {
+		case unix.TMPFS_MAGIC, unix.RAMFS_MAGIC, unix.HUGETLBFS_MAGIC:
+			return invalid("the region maps %q, which is kept in memory; IBV_ACCESS_FLUSH_PERSISTENT needs a file on a disk", path)
+		}
+	}
+	return nil
+}
