@@ -56,6 +56,7 @@ func newConn(s *settings, tcp *net.TCPConn, terms *streamproto.Terms) *Conn {
 	})
 	c.timer = time.AfterFunc(streamproto.TickInterval, c.tick)
 	c.session.SetDrained(streams.add(c))
+	published.begin(c)
 	go c.readControl(c.session.ControlBuffer())
 	c.leave()
 	return c

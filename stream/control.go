@@ -109,6 +109,7 @@ func (c *Conn) part() {
 		_ = t.tcp.SetDeadline(time.Now().Add(partingTime))
 		c.timer.Stop()
 		streams.remove(c)
+		published.end(c)
 		close(c.done)
 		c.wake()
 	}

@@ -84,10 +84,11 @@ type QP struct {
 
 // Stream is the report of one end of a byte stream.
 type Stream struct {
-	Local    string            `json:"local"`
-	Remote   string            `json:"remote"`
-	Path     string            `json:"path"`
-	Counters map[string]uint64 `json:"counters"`
+	Local     string            `json:"local"`
+	Remote    string            `json:"remote"`
+	Path      string            `json:"path"`
+	PathError string            `json:"path_error,omitempty"` // why it last lost or lacked an RDMA path
+	Counters  map[string]uint64 `json:"counters"`
 }
 
 // Latency is the histogram of one stage of one operation.

@@ -101,6 +101,12 @@ func (p *Probe) follow(index uint64, wr *rdma.SendWR) {
 // Followed returns the index of the request that is being timed, if there is one.
 func (p *Probe) Followed() (index uint64, ok bool) { return p.followed - 1, p.followed != 0 }
 
+// Following reports whether a request is being timed.
+func (p *Probe) Following() bool { return p.followed != 0 }
+
+// Occupied reports whether a request is being timed, or a limit holds.
+func (p *Probe) Occupied() bool { return p.followed|uint64(p.limit) != 0 }
+
 // Follows reports whether the request with this index is being timed.
 func (p *Probe) Follows(index uint64) bool { return p.followed == index+1 }
 

@@ -92,6 +92,7 @@ func (qp *queuePair) refused(a answer) {
 		}
 		qp.absentSince = 0
 		qp.rewind(now.Add(delay))
+		qp.observeRefusal()
 	case verdictPending: // the peer will say when; this only checks that it is still there
 		qp.absentSince = 0
 		qp.rewind(now.Add(max(backOff, pendingBackOff)))
@@ -218,6 +219,7 @@ func (qp *queuePair) completeSends() {
 			qp.fail(rdma.EventQPFatal, qp.sendCQ.queue.Err())
 			return
 		}
+		qp.observeEnd(qp.completed-1, rdma.StatusSuccess)
 	}
 	if qp.draining && qp.completed >= qp.begun {
 		qp.draining = false
@@ -244,6 +246,7 @@ func (qp *queuePair) failRequest(status rdma.Status, cause error) {
 	qp.completed++
 	err := fmt.Errorf("%v failed: %v: %w", r.op, status, cause)
 	qp.report(r, status, err)
+	qp.observeEnd(qp.completed-1, status)
 	if qp.caps.Type == rdma.RC {
 		qp.fail(rdma.EventQPFailed, err)
 		return
@@ -259,6 +262,7 @@ func (qp *queuePair) flushSends() {
 	qp.permits, qp.draining = permits{}, false
 	for ; qp.completed < qp.requests.Tail(); qp.completed++ {
 		qp.report(qp.requests.At(qp.completed), rdma.StatusFlushed, qp.flushed)
+		qp.observeEnd(qp.completed, rdma.StatusFlushed)
 	}
 	qp.next = qp.completed
 }

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/memory"
 	"github.com/farwire/farwire/internal/pages"
 	"github.com/farwire/farwire/internal/rdma"
@@ -50,6 +51,7 @@ type Device struct {
 	users   users
 	spin    time.Duration
 	logger  *slog.Logger
+	monitor *estats.Monitor
 	onEvent func(rdma.Event)
 	workers sync.WaitGroup
 	life    context.Context // ends with the device
@@ -95,7 +97,7 @@ func Open(config device.Config) (device.Device, error) {
 	crand.Read(seed[:])
 	random := rand.New(rand.NewChaCha8(seed))
 	d := &Device{
-		users: admitted, spin: config.Spin, logger: config.Logger, onEvent: config.OnEvent,
+		users: admitted, spin: config.Spin, logger: config.Logger, monitor: config.Monitor, onEvent: config.OnEvent,
 		random: random, keys: memory.NewTable(random), lastQPN: random.Uint32(),
 		linksTo: map[uint16]*link{}, greeting: map[*socket]struct{}{}, qps: map[uint32]*queuePair{},
 		listeners: map[listenerKey]*listener{}, exchanges: map[uint64]*exchange{},

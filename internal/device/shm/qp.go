@@ -36,6 +36,7 @@ type queuePair struct {
 
 	sender
 	responder
+	observer
 }
 
 func (pd *protectionDomain) NewQP(config device.QPConfig) (device.QP, error) {
@@ -54,6 +55,7 @@ func (pd *protectionDomain) NewQP(config device.QPConfig) (device.QP, error) {
 		qp.number = d.lastQPN & rdma.Max24
 	}
 	d.qps[qp.number] = qp
+	qp.probe.Start(d.monitor, qp)
 	qp.attr = rdma.DefaultAttr(&limits, d.random.Uint32())
 	return qp, nil
 }
@@ -153,6 +155,7 @@ func (qp *queuePair) startDraining() {
 func (qp *queuePair) fail(kind rdma.EventKind, err error) {
 	if qp.attr.State != rdma.StateError {
 		qp.enterError(err)
+		qp.probe.Fail(kind)
 		qp.event(kind, err)
 	}
 }
@@ -182,6 +185,7 @@ func (qp *queuePair) stop(why error) {
 func (qp *queuePair) reset(why error) {
 	qp.sayGoodbye()
 	qp.stop(why)
+	qp.probe.Reset()
 	qp.epoch++
 	qp.sender, qp.responder, qp.err, qp.flushed = sender{}, responder{}, nil, nil
 	qp.stalledSince = rdma.Never
@@ -232,6 +236,7 @@ func (qp *queuePair) Close() error {
 	d.lock()
 	defer d.unlock()
 	qp.reset(errQPClosed)
+	qp.probe.Close()
 	qp.closed = true
 	delete(d.qps, qp.number)
 	return nil

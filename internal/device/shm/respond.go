@@ -153,6 +153,7 @@ func (qp *queuePair) takeReceive() bool {
 }
 
 func (qp *queuePair) starve(l *link) answer {
+	qp.observeStarving()
 	if qp.caps.Type != rdma.RC {
 		return qp.drop(verdictNoReceive)
 	}
@@ -259,6 +260,9 @@ func (qp *queuePair) completeReceive(m *header) *rdma.Completion {
 		c.Flags, c.Imm = rdma.HasImm, m.imm
 	case rdma.OpSendInvalidate:
 		c.Flags, c.Imm = rdma.HasInvalidated, m.imm
+	}
+	if qp.probe.Receive(c.Length) {
+		qp.probe.TimeReceive(c, qp.recvCQ.queue.Watch())
 	}
 	return c
 }

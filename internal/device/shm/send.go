@@ -94,6 +94,7 @@ func (qp *queuePair) PostSend(wrs []rdma.SendWR) (int, error) {
 		n = min(n, qp.room())
 	}
 	for i := range n {
+		qp.probe.Post(qp.requests.Tail(), &wrs[i])
 		qp.enqueue(&wrs[i])
 	}
 	if qp.attr.State >= rdma.StateSQE {
@@ -152,6 +153,7 @@ func (qp *queuePair) transmit(turn *link) {
 	if turn != nil && turn.blocked.Len() > 0 {
 		budget = contendedTurnBytes
 	}
+	qp.observeTurnStart()
 	for qp.spent = 0; qp.canTransmit(); {
 		if qp.step(qp.requests.At(qp.next), turn) == stepWait {
 			qp.awaitAnswers()
@@ -168,6 +170,7 @@ func (qp *queuePair) transmit(turn *link) {
 	if qp.inFlight > 0 || qp.blockedOn != nil {
 		qp.device.watch(qp)
 	}
+	qp.observeTurnEnd()
 }
 
 // awaitAnswers makes sure that the answers to the QP's frames will wake this device.
