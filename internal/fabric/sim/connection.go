@@ -148,7 +148,9 @@ func (e *end) reply(handled *packet) {
 	}
 	if handled != nil && handled.conn == e.conn && handled.kind == dataPacket {
 		pkt.marked, pkt.sentAt = handled.marked, handled.sentAt
-		pkt.hops, handled.hops = handled.hops, pkt.hops
+		if pkt.hopCount = handled.hopCount; pkt.hopCount > 0 {
+			pkt.hops = handled.hops
+		}
 	}
 	e.queueReply(pkt)
 }

@@ -88,7 +88,7 @@ func (c *control) OnAck(ack cc.Ack) {
 	ack.Limited, c.wasPaced = ack.Limited || c.wasPaced, false
 	if e := c.echo; e != nil && e.sentAt != 0 {
 		if c.telemetric != nil {
-			c.telemetric.OnTelemetry(e.hops)
+			c.telemetric.OnTelemetry(e.hops[:e.hopCount])
 		}
 		if !c.engineSeesMarks {
 			if ack.SentAt, ack.RTT = e.sentAt, ack.Now.Sub(e.sentAt); e.marked {

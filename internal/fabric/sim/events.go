@@ -5,6 +5,7 @@ import (
 	"container/heap"
 	"math/bits"
 	"slices"
+	"unsafe"
 
 	"github.com/farwire/farwire/internal/fabric/units"
 )
@@ -18,9 +19,10 @@ type action func()
 func (a action) fire(*packet) { a() }
 
 type event struct {
-	at     units.Time
 	target target
 	packet *packet
+	offset int32 // picoseconds into its slot
+	lines  int32 // how many of the packet's cache lines the target reads
 }
 
 // The calendar has a slot for each nanosecond of the near future.
@@ -40,47 +42,58 @@ type calendar struct {
 	spare    [][]event
 	far      farEvents
 	added    uint64
-	// warmth is a sum of no meaning. Reading a slot's packets for it has their
-	// cache misses overlap, which Go has no other way to ask for.
-	warmth int
 }
 
-func (c *calendar) add(at units.Time, to target, p *packet) {
-	slot := int64(at / slotWidth)
-	switch {
-	case slot <= c.present:
-		i := len(c.current)
-		for i > c.taken && c.current[i-1].at > at {
-			i--
-		}
-		c.current = slices.Insert(c.current, i, event{at, to, p})
-	case slot-c.present < slotCount:
-		i := uint64(slot) % slotCount
-		events := c.slots[i]
-		if last := len(c.spare) - 1; events == nil && last >= 0 {
-			events, c.spare = c.spare[last], c.spare[:last]
-		}
-		// Copying a whole event in would wait for earlier stores that missed the cache.
-		events = slices.Grow(events, 1)[:len(events)+1]
-		e := &events[len(events)-1]
-		e.at, e.target, e.packet = at, to, p
-		c.slots[i] = events
-		c.occupied[i/64] |= 1 << (i % 64)
-	default:
-		c.added++
-		c.far = append(c.far, farEvent{event{at, to, p}, c.added})
-		heap.Fix(&c.far, len(c.far)-1)
+func (c *calendar) add(at units.Time, to target, p *packet, lines int32) {
+	slot, offset := int64(uint64(at)/uint64(slotWidth)), int32(uint64(at)%uint64(slotWidth))
+	if uint64(slot-c.present-1) >= slotCount-1 {
+		c.addElsewhere(slot, event{to, p, offset, lines})
+		return
 	}
+	i := uint64(slot) % slotCount
+	events := &c.slots[i]
+	n := len(*events)
+	if n == cap(*events) {
+		c.grow(i)
+	}
+	// Copying a whole event in would wait for earlier stores that missed the cache.
+	*events = (*events)[:n+1]
+	e := &(*events)[n]
+	e.target, e.packet, e.offset, e.lines = to, p, offset, lines
+}
+
+func (c *calendar) grow(i uint64) {
+	c.occupied[i/64] |= 1 << (i % 64)
+	if last := len(c.spare) - 1; c.slots[i] == nil && last >= 0 {
+		c.slots[i], c.spare = c.spare[last], c.spare[:last]
+	}
+	c.slots[i] = slices.Grow(c.slots[i], 1)
+}
+
+// addElsewhere adds an event of the present slot or the far future.
+func (c *calendar) addElsewhere(slot int64, e event) {
+	if slot > c.present {
+		c.added++
+		c.far = append(c.far, farEvent{e, slot, c.added})
+		heap.Fix(&c.far, len(c.far)-1)
+		return
+	}
+	i := len(c.current)
+	for i > c.taken && c.current[i-1].offset > e.offset {
+		i--
+	}
+	c.current = slices.Insert(c.current, i, e)
 }
 
 // next removes the earliest event, which is valid until the next add. It returns
 // nil if there is none.
-func (c *calendar) next() *event {
+func (c *calendar) next() (*event, units.Time) {
 	if c.taken == len(c.current) && !c.advance() {
-		return nil
+		return nil, 0
 	}
+	e := &c.current[c.taken]
 	c.taken++
-	return &c.current[c.taken-1]
+	return e, units.Time(c.present)*slotWidth + units.Time(e.offset)
 }
 
 func (c *calendar) isEmpty() bool {
@@ -100,14 +113,14 @@ func (c *calendar) nextOccupied() (slot int64, ok bool) {
 
 func (c *calendar) advance() bool {
 	slot, near := c.nextOccupied()
-	if len(c.far) > 0 && (!near || int64(c.far[0].at/slotWidth) <= slot) {
-		slot = int64(c.far[0].at / slotWidth)
+	if len(c.far) > 0 && (!near || c.far[0].slot <= slot) {
+		slot = c.far[0].slot
 	} else if !near {
 		return false
 	}
 	// Far events were added before any near one of their slot.
 	events := c.current[:0]
-	for len(c.far) > 0 && int64(c.far[0].at/slotWidth) == slot {
+	for len(c.far) > 0 && c.far[0].slot == slot {
 		events = append(events, c.far.take())
 	}
 	i := uint64(slot) % slotCount
@@ -120,27 +133,37 @@ func (c *calendar) advance() bool {
 		c.occupied[i/64] &^= 1 << (i % 64)
 	}
 	sortByTime(events)
-	for i := range events {
-		if p := events[i].packet; p != nil {
-			c.warmth += int(p.size) + len(p.hops)
+	c.current, c.taken, c.present = events, 0, slot
+	c.prepare()
+	return true
+}
+
+// prepare fetches what the coming slots will need. The packets in flight do not
+// fit the processor's cache, and waiting for each in turn would take most of the time.
+func (c *calendar) prepare() {
+	const packetsAhead, eventsAhead = 2, 5
+	for _, e := range c.slots[uint64(c.present+packetsAhead)%slotCount] {
+		if e.lines > 0 {
+			prefetch(unsafe.Pointer(e.packet), int(e.lines))
 		}
 	}
-	c.current, c.taken, c.present = events, 0, slot
-	return true
+	if events := c.slots[uint64(c.present+eventsAhead)%slotCount]; len(events) > 0 {
+		prefetch(unsafe.Pointer(&events[0]), 1+len(events)*int(unsafe.Sizeof(event{}))/cacheLine)
+	}
 }
 
 func sortByTime(events []event) {
 	const short = 48
 	for i := 1; i < len(events); i++ {
-		if events[i-1].at <= events[i].at {
+		if events[i-1].offset <= events[i].offset {
 			continue
 		}
 		if len(events) > short {
-			slices.SortStableFunc(events, func(a, b event) int { return cmp.Compare(a.at, b.at) })
+			slices.SortStableFunc(events, func(a, b event) int { return cmp.Compare(a.offset, b.offset) })
 			return
 		}
 		e, j := events[i], i
-		for ; j > 0 && events[j-1].at > e.at; j-- {
+		for ; j > 0 && events[j-1].offset > e.offset; j-- {
 			events[j] = events[j-1]
 		}
 		events[j] = e
@@ -149,6 +172,7 @@ func sortByTime(events []event) {
 
 type farEvent struct {
 	event
+	slot  int64
 	order uint64
 }
 
@@ -162,7 +186,7 @@ func (h *farEvents) Pop() any      { return nil }
 
 func (h *farEvents) Less(i, j int) bool {
 	a, b := &(*h)[i], &(*h)[j]
-	return a.at < b.at || a.at == b.at && a.order < b.order
+	return a.slot < b.slot || a.slot == b.slot && a.order < b.order
 }
 
 func (h *farEvents) take() event {

@@ -3,6 +3,7 @@ package sim
 import (
 	"bytes"
 	"math/bits"
+	"unsafe"
 
 	"github.com/farwire/farwire/internal/cc"
 	"github.com/farwire/farwire/internal/fabric/model"
@@ -20,30 +21,40 @@ const (
 	resumeFrame
 )
 
-// packet has what switches read in its first cache line, and fills three.
+// packet has what switches read in its first cache line, and fills four.
 type packet struct {
-	next   *packet
-	table  *model.Table
-	last   *port // from the table's root to the host
-	in     *port // by which it came, or is coming, to its present node
-	conn   *connection
-	tuple  [3]uint32
-	size   int32 // of the frame
-	kind   packetKind
-	class  uint8
-	marked bool // by a switch; a reply echoes the mark of the data
-	traced bool // switches add to hops
-	path   uint8
-	length uint16 // of the transport's packet
+	next     *packet
+	table    *model.Table
+	last     *port // from the table's root to the host
+	in       *port // by which it came, or is coming, to its present node
+	conn     *connection
+	tuple    [3]uint32
+	size     int32 // of the frame
+	kind     packetKind
+	class    uint8
+	marked   bool // by a switch; a reply echoes the mark of the data
+	traced   bool // switches add to hops
+	path     uint8
+	hopCount uint8
+	length   uint16 // of the transport's packet
 
-	hops   []cc.Hop
+	hops   [maxHops]cc.Hop
 	sentAt rdma.Time // of the data; a reply echoes it
 
 	// Payloads are zeros, so the two ends of a packet nearly always say it all.
-	head    [68]byte
+	whole   *[]byte // if they do not
 	trailer [wire.ICRCLen]byte
-	whole   []byte // if they do not
+	head    [76]byte
 }
+
+const (
+	// maxHops is the switches between two regions of fat trees. On a longer
+	// path, the last switch takes the place of the one before.
+	maxHops     = 6
+	cacheLine   = 64
+	packetLines = int32(unsafe.Sizeof(packet{}) / cacheLine)
+	hopsInLine  = int32(cacheLine / unsafe.Sizeof(cc.Hop{}))
+)
 
 // ingress returns the account that a queued packet is charged to.
 func (p *packet) ingress() *class { return &p.in.classes[p.class] }
@@ -59,7 +70,7 @@ func (p *packet) store(data []byte) {
 		end := len(data) - len(p.trailer)
 		copy(p.trailer[:], data[end:])
 		if end > n && !bytes.Equal(data[n:end], zeros[n:end]) {
-			p.whole = bytes.Clone(data)
+			p.whole = new(bytes.Clone(data))
 		}
 	}
 }
@@ -68,7 +79,7 @@ func (p *packet) store(data []byte) {
 // The caller clears the trailer afterwards.
 func (p *packet) load(buf []byte) []byte {
 	if p.whole != nil {
-		return p.whole
+		return *p.whole
 	}
 	copy(buf, p.head[:])
 	if int(p.length) > len(p.head) {
@@ -87,7 +98,7 @@ func (s *sim) newPacket(kind packetKind, class uint8, size int) *packet {
 	p := s.freePackets
 	s.freePackets, p.next = p.next, nil
 	p.kind, p.class, p.size, p.marked, p.traced = kind, class, int32(size), false, false
-	p.hops, p.whole, p.sentAt = p.hops[:0], nil, 0
+	p.hopCount, p.whole, p.sentAt = 0, nil, 0
 	return p
 }
 

@@ -25,8 +25,7 @@ type port struct {
 	armed                 bool  // send is running, or is due when the link is free
 	watched               bool  // something must see every packet queued here
 	down, lossy           bool
-	isNIC                 bool
-	isBus                 bool // either end of a host's PCIe bus
+	isNIC, toNIC          bool
 
 	sim         *sim
 	node        *node
@@ -38,7 +37,8 @@ type port struct {
 	link        *model.Link
 	number      int // among its node's, from 1
 	name        string
-	_           [16]byte // to whole cache lines
+	isBus       bool     // either end of a host's PCIe bus
+	_           [15]byte // to whole cache lines
 }
 
 // class is one priority of a port: an egress queue and an ingress account.
@@ -82,6 +82,13 @@ func (c *class) pop() *packet {
 		c.port.queued &^= c.bit()
 	}
 	return pkt
+}
+
+func (p *port) backlog() (bytes int64) {
+	for i := range p.classes {
+		bytes += p.classes[i].bytes
+	}
+	return bytes
 }
 
 // kick has the port send what it may, now or as soon as the link is free.
@@ -165,7 +172,13 @@ func (s *sim) transmit(p *port, pkt *packet) {
 	}
 	arrival := p.busyUntil + p.latency
 	pkt.in = p.peer
-	s.calendar.add(arrival, p.peerNode, pkt)
+	lines := int32(1)
+	if p.toNIC {
+		lines = packetLines
+	} else if pkt.traced {
+		lines = 2 + int32(pkt.hopCount)/hopsInLine
+	}
+	s.calendar.add(arrival, p.peerNode, pkt, lines)
 	if pkt.kind < pauseFrame {
 		s.movingUntil = max(s.movingUntil, arrival)
 	}

@@ -105,21 +105,21 @@ func (s *sim) step(events int) bool {
 		if s.stalled || s.active == 0 && (s.expected == 0 || s.finished == len(s.flows)) {
 			return false
 		}
-		e := s.calendar.next()
+		e, at := s.calendar.next()
 		if s.stalled = e == nil; s.stalled {
 			return false
 		}
-		if e.at > s.m.Limit {
+		if at > s.m.Limit {
 			s.now = s.m.Limit
 			return false
 		}
-		s.now = e.at
+		s.now = at
 		e.target.fire(e.packet)
 	}
 	return true
 }
 
-func (s *sim) at(t units.Time, to target) { s.calendar.add(t, to, nil) }
+func (s *sim) at(t units.Time, to target) { s.calendar.add(t, to, nil, 0) }
 
 // epoch keeps the engines' clock off zero, which they take for "never happened".
 const epoch = 1
@@ -211,7 +211,7 @@ func (s *sim) addPorts() {
 	}
 	for i := range s.ports {
 		p := &s.ports[i]
-		if p.peerNode = p.peer.node; !p.peer.isNIC {
+		if p.peerNode, p.toNIC = p.peer.node, p.peer.isNIC; !p.toNIC {
 			p.latency += s.m.Switch.Latency
 		}
 	}

@@ -1,8 +1,6 @@
 package sim
 
 import (
-	"slices"
-
 	"github.com/farwire/farwire/internal/fabric/model"
 	"github.com/farwire/farwire/internal/fabric/units"
 )
@@ -176,13 +174,13 @@ func (n *node) depart(out *class, pkt *packet) {
 		out.marks++
 	}
 	if pkt.traced && !out.port.isBus {
-		s.trace(out.port, pkt, out.bytes)
+		s.trace(out.port, pkt, out.port.backlog())
 	}
 }
 
 func (s *sim) trace(out *port, pkt *packet, queued int64) {
-	pkt.hops = slices.Grow(pkt.hops, 1)[:len(pkt.hops)+1]
-	hop, sw := &pkt.hops[len(pkt.hops)-1], &s.m.Switch
+	pkt.hopCount = min(pkt.hopCount+1, maxHops)
+	hop, sw := &pkt.hops[pkt.hopCount-1], &s.m.Switch
 	hop.At, hop.Rate = uint32(s.now/units.Nanosecond), out.byteRate
 	hop.Sent, hop.Queued = roundDown(out.sent, sw.TelemetryBytes), roundDown(uint64(queued), sw.TelemetryQueue)
 }
