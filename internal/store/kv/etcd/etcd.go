@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -16,6 +17,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/status"
 
 	"github.com/farwire/farwire/internal/store/kv"
 )
@@ -26,6 +28,9 @@ const listPage = 4096
 type Store struct {
 	client *clientv3.Client
 	prefix string
+	// silence is what gRPC said of the last request that timed out, if none has
+	// succeeded since. etcd's client reports only the timeout.
+	silence atomic.Pointer[string]
 }
 
 var _ kv.Store = (*Store)(nil)
@@ -34,18 +39,34 @@ var _ kv.Store = (*Store)(nil)
 func Connect(endpoints []string, config *tls.Config, cluster string) (*Store, error) {
 	// By default gRPC waits up to two minutes before it tries a member again.
 	retry := backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 2 * time.Second}
-	client, err := clientv3.New(clientv3.Config{
+	s := &Store{prefix: "/farstore/" + cluster + "/"}
+	var err error
+	s.client, err = clientv3.New(clientv3.Config{
 		Endpoints:            endpoints,
 		TLS:                  config,
 		DialKeepAliveTime:    10 * time.Second,
 		DialKeepAliveTimeout: 3 * time.Second,
-		DialOptions:          []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: 5 * time.Second})},
 		Logger:               zap.NewNop(),
+		DialOptions: []grpc.DialOption{
+			grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: 5 * time.Second}),
+			grpc.WithChainUnaryInterceptor(s.noteSilence),
+		},
 	})
 	if err != nil {
 		return nil, fmt.Errorf("etcd at %s: %w", strings.Join(endpoints, ","), err)
 	}
-	return &Store{client, "/farstore/" + cluster + "/"}, nil
+	return s, nil
+}
+
+func (s *Store) noteSilence(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+	err := invoke(ctx, method, request, reply, conn, options...)
+	if err == nil {
+		s.silence.Store(nil)
+	} else if _, cause, known := strings.Cut(status.Convert(err).Message(), "connection error: "); known {
+		cause = strings.TrimPrefix(cause, "desc = ")
+		s.silence.Store(&cause)
+	}
+	return err
 }
 
 // Close ends the connections.
@@ -57,6 +78,12 @@ func (s *Store) explain(err error) error {
 		return nil
 	case errors.Is(err, rpctypes.ErrLeaseNotFound):
 		return kv.ErrLeaseGone
+	case errors.Is(err, context.DeadlineExceeded):
+		cause := "check that most of its members run, and the URLs and certificates"
+		if last := s.silence.Load(); last != nil {
+			cause = *last
+		}
+		err = fmt.Errorf("no answer (%w): %s", err, cause)
 	}
 	return fmt.Errorf("etcd at %s: %w", strings.Join(s.client.Endpoints(), ","), err)
 }
