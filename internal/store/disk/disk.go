@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/farwire/farwire/internal/store/slot"
 	"github.com/farwire/farwire/internal/store/wait"
@@ -34,10 +35,11 @@ const (
 
 // Disk is safe for concurrent use.
 type Disk struct {
-	dir      Dir
-	label    Label
-	capacity int64
-	failed   chan struct{}
+	dir       Dir
+	label     Label
+	capacity  int64
+	failed    chan struct{}
+	ballasted atomic.Bool
 	// One is held while an extent's file is made, renamed or removed.
 	naming [nameLocks]wait.Places
 

@@ -119,8 +119,8 @@ func (d *Disk) resizeLocked(f *file, size int64) {
 func (d *Disk) write(f *file, at slot.Place, b slot.Batch) error {
 	end := offset(at.Plus(b.Len()))
 	d.mu.Lock()
-	err := d.failure
-	if err == nil && d.capacity > 0 && end > f.size && d.used+end-f.size > d.capacity {
+	growth, err := end-f.size, d.failure
+	if err == nil && d.capacity > 0 && growth > 0 && d.used+growth > d.capacity {
 		err = ErrFull
 	}
 	d.mu.Unlock()
@@ -129,7 +129,12 @@ func (d *Disk) write(f *file, at slot.Place, b slot.Batch) error {
 	}
 	v := vectors.Get().(*vector)
 	defer v.release(b)
-	err = d.withRoom(func() error { return f.handle.Write(v.of(b), offset(at)) })
+	put := func() error { return f.handle.Write(v.of(b), offset(at)) }
+	if growth > 0 && hasData(b) {
+		err = d.sparingBallast(growth, put)
+	} else {
+		err = d.withRoom(put)
+	}
 	// A write that failed may have lengthened the file all the same.
 	d.mu.Lock()
 	d.resizeLocked(f, max(f.size, end))
@@ -138,6 +143,15 @@ func (d *Disk) write(f *file, at slot.Place, b slot.Batch) error {
 		return err
 	}
 	return d.check(err)
+}
+
+func hasData(b slot.Batch) bool {
+	for i := range b.Len() {
+		if b.Tag(i).Kind() == slot.Data {
+			return true
+		}
+	}
+	return false
 }
 
 // sync makes earlier writes durable. Callers share a sync, and only one runs

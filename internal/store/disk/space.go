@@ -6,7 +6,7 @@ import (
 )
 
 // The ballast is given up when something else has filled the file system, so
-// that trims can still be logged.
+// that trims and checkpoints can still be logged. Data never gets its room.
 const (
 	ballastName = "ballast"
 	ballastSize = 1 << 20
@@ -40,12 +40,26 @@ func (d *Disk) Space() Space {
 
 // withRoom runs a change again without the ballast if there is no room for it.
 func (d *Disk) withRoom(change func() error) error {
-	isFull := func(err error) bool { return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) }
-	err := change()
-	if isFull(err) && d.dir.Remove(ballastName) == nil {
-		err = change()
+	err := asFull(change())
+	if errors.Is(err, ErrFull) && d.dir.Remove(ballastName) == nil {
+		d.ballasted.Store(false)
+		err = asFull(change())
 	}
-	if isFull(err) {
+	return err
+}
+
+// sparingBallast runs a change of some size, unless it would take the ballast's room.
+func (d *Disk) sparingBallast(size int64, change func() error) error {
+	if !d.ballasted.Load() {
+		if _, free, err := d.dir.Space(); err == nil && free < size+ballastSize {
+			return ErrFull
+		}
+	}
+	return asFull(change())
+}
+
+func asFull(err error) error {
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
 		return ErrFull
 	}
 	return err
@@ -61,7 +75,6 @@ func (d *Disk) KeepBallast() {
 		return
 	}
 	defer f.Close()
-	if n, _ := f.Read([][]byte{{0}}, ballastSize-1, true); n == 0 {
-		_ = f.Write([][]byte{make([]byte, ballastSize)}, 0)
-	}
+	n, _ := f.Read([][]byte{{0}}, ballastSize-1, true)
+	d.ballasted.Store(n > 0 || f.Write([][]byte{make([]byte, ballastSize)}, 0) == nil)
 }

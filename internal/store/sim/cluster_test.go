@@ -255,6 +255,16 @@ func (c *cluster) attach(hostName, name string) *attached {
 	return &attached{v, h, c, map[int64]uint64{}}
 }
 
+// attachWhole has extents of the length that the disks allow.
+func (c *cluster) attachWhole(hostName string) *attached {
+	c.Helper()
+	h := c.newHost(hostName)
+	h.config.ExtentSlots = 0
+	v, err := h.attach(volumeName)
+	c.must(err)
+	return &attached{v, h, c, map[int64]uint64{}}
+}
+
 // takeOver attaches the volume elsewhere, and checks it.
 func (a *attached) takeOver(hostName string) *attached {
 	a.c.Helper()

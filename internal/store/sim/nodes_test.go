@@ -251,11 +251,7 @@ func TestADeletedFileIsCopiedAgain(t *testing.T) {
 func TestARebuildIsThrottledAndResumes(t *testing.T) {
 	simulate(t, 3, func(c *cluster) {
 		const blocks, rate = 2048, 1 << 20
-		h := c.newHost("a")
-		h.config.ExtentSlots = 0 // so that it is all one extent
-		v, err := h.attach(volumeName)
-		c.must(err)
-		a := &attached{v, h, c, map[int64]uint64{}}
+		a := c.attachWhole("a")
 		a.write(0, blocks)
 		c.must(a.Close(c.Context()))
 
@@ -323,11 +319,7 @@ func TestScrubsCoverTheOpenExtentOfAnIdleVolume(t *testing.T) {
 
 func TestOneBadBlockInTheLastCopyDoesNotStopTheRestBeingRebuilt(t *testing.T) {
 	simulate(t, 3, func(c *cluster) {
-		h := c.newHost("a")
-		h.config.ExtentSlots = 0 // so that it is all one extent
-		v, err := h.attach(volumeName)
-		c.must(err)
-		a := &attached{v, h, c, map[int64]uint64{}}
+		a := c.attachWhole("a")
 		a.write(0, 3*slot.PerCall)
 		c.must(a.Close(c.Context()))
 		last := c.nodes[0].drive

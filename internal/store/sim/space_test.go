@@ -260,3 +260,34 @@ func TestARebuildLeavesTheReserveAlone(t *testing.T) {
 		})
 	}
 }
+
+func TestTrimsMakeRoomOnDisksWithNoneAtAll(t *testing.T) {
+	for full := 1; full <= 3; full++ {
+		t.Run(fmt.Sprint(full, " of 3"), func(t *testing.T) {
+			simulate(t, 3, func(c *cluster) {
+				for _, m := range c.nodes {
+					m.drive.set(func(d *drive) { d.size = 32 << 20 })
+				}
+				a := c.attachWhole("a") // in extents that are longer than the ballast
+				a.write(0, 4096)
+				c.settle()
+				for _, m := range c.nodes[:full] {
+					m.drive.set(func(d *drive) { d.taken = d.freeLocked() })
+				}
+				if err := a.tryWrite(5000, 200); !errors.Is(err, block.ErrNoSpace) {
+					c.Fatalf("a write gave %v", err)
+				}
+				// These leave garbage that takes more room to collect than there is.
+				for first := int64(0); first < 4096; first += 128 {
+					c.within(5*time.Second, "a trim", func() { a.trim(first, 32) })
+					time.Sleep(time.Second)
+				}
+				a.verify()
+				a.trim(300, 4096)
+				c.settle()
+				a.write(5000, 200)
+				a.verify()
+			})
+		})
+	}
+}

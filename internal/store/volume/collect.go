@@ -108,6 +108,9 @@ func (t *tidier) victims(p policy) (victims map[slot.ExtentID]bool, garbage int)
 		if h.live > 0 && (moving >= budget || left <= borne/2 || h.garbage*p.part < h.live) {
 			break
 		}
+		if p == whileFull && h.live > 0 && garbage-left >= h.live {
+			break // the move is better made once there is that room
+		}
 		victims[h.id], moving, left = true, moving+h.live, left-h.garbage
 	}
 	return victims, garbage
@@ -148,7 +151,9 @@ func (t *tidier) collect(p policy) (collected bool, err error) {
 			next = index.Blocks
 		}
 		v.mu.Unlock()
-		if err := t.moveAll(runs); err != nil {
+		if err := t.moveAll(runs); errors.Is(err, block.ErrNoSpace) {
+			break // the victims that hold nothing can still go
+		} else if err != nil {
 			return false, err
 		}
 	}

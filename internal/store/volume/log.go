@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/store/block"
+	"github.com/farwire/farwire/internal/store/command"
+	"github.com/farwire/farwire/internal/store/peers"
 	"github.com/farwire/farwire/internal/store/slot"
 	"github.com/farwire/farwire/internal/store/wait"
 )
@@ -168,6 +170,15 @@ func (l *log) landLocked() {
 			l.waiting += len(c.data) / block.Size
 			l.queueFor(c).pushFront(c)
 		}
+	}
+	if peers.Is(rest[0].err, command.Full) && len(l.open.replicas) <= l.leastCopies() {
+		// Moved blocks would keep the trims in their batch from the last of the room.
+		l.failLocked(func(c change) error {
+			if c.kind == slot.Data && !c.fresh {
+				return block.ErrNoSpace
+			}
+			return nil
+		})
 	}
 	l.spare, l.flying = append(l.spare, rest...), queue[*batch]{}
 }

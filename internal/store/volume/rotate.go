@@ -126,6 +126,8 @@ func (l *log) sealed(next openExtent, seals int) {
 const (
 	shortestShun = time.Second
 	longestShun  = time.Minute
+	// One that had no room at all is taken to have none for this long.
+	exhaustedFor = 2 * time.Second
 )
 
 type shunning struct {
@@ -138,21 +140,26 @@ type placer struct {
 	pool   *peers.Pool
 	volume *Volume
 
-	mu      sync.Mutex
-	shunned map[slot.DiskID]shunning
+	mu        sync.Mutex
+	shunned   map[slot.DiskID]shunning
+	exhausted map[slot.DiskID]time.Time
 }
 
 func newPlacer(v *Volume) *placer {
-	return &placer{pool: v.Pool, volume: v, shunned: map[slot.DiskID]shunning{}}
+	return &placer{pool: v.Pool, volume: v, shunned: map[slot.DiskID]shunning{}, exhausted: map[slot.DiskID]time.Time{}}
 }
 
 func (p *placer) shun(err error) {
 	blamed, ok := errors.AsType[*peers.Error](err)
-	if !ok || blamed.Status == command.Fenced || blamed.Status == command.Full {
+	if !ok || blamed.Status == command.Fenced {
 		return
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if blamed.Status == command.Full {
+		p.exhausted[blamed.Disk] = time.Now()
+		return
+	}
 	s := p.shunned[blamed.Disk]
 	if time.Since(s.until) > longestShun {
 		s.last = 0
@@ -169,6 +176,15 @@ func (p *placer) isShunned(id slot.DiskID) bool {
 	return time.Now().Before(p.shunned[id].until)
 }
 
+func (p *placer) isExhausted(id slot.DiskID) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return time.Since(p.exhausted[id]) < exhaustedFor
+}
+
+// leastCopies is how few a write may have while the cluster is degraded.
+func (p *placer) leastCopies() int { return min(p.volume.writer.Volume.Copies, 2) }
+
 type candidate struct {
 	meta.Disk
 	command.Reply
@@ -178,8 +194,7 @@ type candidate struct {
 // choose returns the next extent, without its ID. It has all the volume's
 // copies if it can, and never fewer than two, unless the volume has but one.
 func (p *placer) choose() (openExtent, error) {
-	copies := p.volume.writer.Volume.Copies
-	least := min(copies, 2)
+	copies, least := p.volume.writer.Volume.Copies, p.leastCopies()
 	var usable, trusted []meta.Disk
 	p.pool.DB.View(func(s *meta.State) {
 		for _, d := range s.Disks {
@@ -203,9 +218,14 @@ func (p *placer) choose() (openExtent, error) {
 		return openExtent{}, errors.Join(need, err)
 	}
 	next := openExtent{limit: p.volume.ExtentSlots}
+	spare := len(chosen) - least
 	for _, c := range chosen {
-		next.replicas = append(next.replicas, c.ID)
 		next.limit, next.low = min(next.limit, max(c.Slots, 1)), next.low || c.Low
+		if spare > 0 && p.isExhausted(c.ID) {
+			spare-- // the upkeep that would make room on it must do without it
+			continue
+		}
+		next.replicas = append(next.replicas, c.ID)
 	}
 	return next, nil
 }
@@ -223,6 +243,7 @@ func (p *placer) pick(disks []meta.Disk, n int) (chosen []candidate, err error) 
 	var all []candidate
 	for i, reply := range replies {
 		if failures[i] == nil {
+			reply.Low = reply.Low || p.isExhausted(ids[i])
 			all = append(all, candidate{disks[i], reply, rand.ExpFloat64() / float64(reply.Free+1)})
 		}
 	}
