@@ -73,6 +73,7 @@ type Engine struct {
 	ready      rdma.Queue[*QP]
 	heldAcks   []*QP
 	timers     timerHeap
+	overdue    int // timers that were set again for the past; tests hold this at zero
 	management management
 	batch      batch
 	header     wire.Header // of the packet being handled

@@ -325,7 +325,9 @@ func (qp *QP) armProbe(now rdma.Time) {
 		delay = max(delay, cmp.Or(qp.engine.config.Tuning.TimerFloor, floor))
 		r.probeAt = now.Add(min(delay<<min(r.polls, maxBackoff), max(maxProbeDelay, delay)))
 	}
-	qp.wakeAt(min(r.probeAt, qp.patience.deadline(qp)))
+	if qp.wakeAt(r.probeAt); qp.ext.sending { // until then, patience is standard mode's
+		qp.wakeAt(qp.patience.deadline(qp))
+	}
 }
 
 // announce makes sure that the peer hears from us, by the port we receive on.

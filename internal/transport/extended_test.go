@@ -43,8 +43,8 @@ func TestNegotiation(t *testing.T) {
 			a.startWrite(b)
 			done := n.await(a.sends)
 			switch {
-			case n.now.Sub(0) > time.Millisecond:
-				t.Fatalf("took %v", n.now.Sub(0))
+			case n.now.Sub(testStart) > time.Millisecond:
+				t.Fatalf("took %v", n.now.Sub(testStart))
 			case c.failure != "":
 				wantFailure(t, done, rdma.StatusRetryExceeded, c.failure)
 				if bytes.Equal(a.mem, b.mem) || errors.Is(done.Err, rdma.ErrAuth) != strings.Contains(c.name, "key") {
@@ -72,7 +72,7 @@ func TestSwitchInMidTransfer(t *testing.T) {
 		n := newNetwork(t, seed)
 		n.delay, n.faults = time.Millisecond, faults{loss: 0.02, duplicate: 0.02, reorder: 0.02}
 		n.tap = func(p *packet) bool {
-			return n.now.Sub(0) > 20*time.Millisecond || !wire.Opcode(p.data[0]).IsExtended()
+			return n.now.Sub(testStart) > 20*time.Millisecond || !wire.Opcode(p.data[0]).IsExtended()
 		}
 		a, b := n.connect(Config{}, sharedArea, nil)
 		runFlows(t, n, newFlow(a, b, 200, 4096), newFlow(b, a, 200, 4096))
@@ -315,7 +315,7 @@ func testIncast(t *testing.T, senderRate int64) {
 			return true
 		}
 		if busyUntil.Sub(p.at).Seconds()*receiverRate > buffer {
-			dropped += index(n.now.Sub(0) > 10*time.Millisecond) // the first flights come unasked
+			dropped += index(n.now.Sub(testStart) > 10*time.Millisecond) // the first flights come unasked
 			return false
 		}
 		busyUntil = max(busyUntil, p.at) + rdma.Time(len(p.data)*(1e9/receiverRate))
@@ -341,5 +341,21 @@ func testIncast(t *testing.T, senderRate int64) {
 	goodput, jain := sum/span.Seconds()/float64(min(receiverRate, senders*senderRate)), sum*sum/senders/squares
 	if goodput < 0.75 || jain < 0.9 || dropped > n.sent/50 {
 		t.Fatalf("goodput %.2f of the ideal, Jain's index %.2f, %d of %d dropped", goodput, jain, dropped, n.sent)
+	}
+}
+
+func TestResponderThatStallsThroughItsFirstRequests(t *testing.T) {
+	n := newNetwork(t, 1)
+	a, b := n.connect(Config{Mode: rdma.ModeExtended}, 8, nil)
+	n.runUntil(func() bool { return a.ext != nil || b.ext != nil })
+	if a.ext == nil {
+		a, b = b, a
+	}
+	b.host.paused = true
+	a.post(rdma.SendWR{Op: rdma.OpFetchAdd, Spans: a.span(0, 8), RKey: b.key, SwapAdd: 1})
+	n.runFor(time.Second)
+	b.host.resume()
+	if c := n.await(a.sends); c.Err != nil {
+		t.Fatal(c.Err)
 	}
 }

@@ -179,7 +179,7 @@ func TestRequestsMatchModelUnderFaults(t *testing.T) {
 			t.Run(fmt.Sprint(seed), func(t *testing.T) {
 				n := newNetwork(t, seed)
 				rate := func() float64 { return []float64{0, 0.01, 0.05, 0.15}[n.random.IntN(4)] }
-				n.faults = faults{loss: rate(), duplicate: rate(), reorder: rate(), damage: rate() / 2}
+				n.faults = faults{loss: rate(), duplicate: rate(), reorder: rate(), damage: rate() / 2, stall: 2 * rate()}
 				n.delay = []time.Duration{5 * time.Microsecond, 200 * time.Microsecond, 20 * time.Millisecond}[n.random.IntN(3)]
 				config.Buffer = []int{64 << 10, 425984, 8 << 20}[n.random.IntN(3)]
 				mtu, maxReads := 256<<n.random.IntN(5), 1+n.random.IntN(16)

@@ -17,8 +17,9 @@ import (
 	"github.com/farwire/farwire/internal/wire"
 )
 
-// faults are what the network does to each packet, as probabilities.
-type faults struct{ loss, duplicate, reorder, damage float64 }
+// faults are what the network does to each packet, as probabilities. A stall
+// holds up every host, which then finds many packets and timers due at once.
+type faults struct{ loss, duplicate, reorder, damage, stall float64 }
 
 type packet struct {
 	at    rdma.Time
@@ -69,9 +70,12 @@ type host struct {
 	syncs  []func(error) // that the test has yet to finish
 }
 
+// testStart is far from zero, as a real clock is, so that an unset time looks overdue.
+const testStart = rdma.Time(time.Hour)
+
 func newNetwork(t testing.TB, seed uint64) *network {
 	return &network{
-		t: t, random: rand.New(rand.NewPCG(seed, 0)), now: 1, buf: make([]byte, 65507), delay: 10 * time.Microsecond, ipMTU: 9000,
+		t: t, random: rand.New(rand.NewPCG(seed, 0)), now: testStart, buf: make([]byte, 65507), delay: 10 * time.Microsecond, ipMTU: 9000,
 	}
 }
 
@@ -183,6 +187,9 @@ func (n *network) step(limit rdma.Time) bool {
 		n.now = limit
 		return false
 	}
+	if n.stall > 0 && n.random.Float64() < n.stall {
+		next = min(next.Add(time.Microsecond<<n.random.IntN(17)), limit)
+	}
 	n.now = max(n.now, next)
 	for len(n.flying) > 0 && n.flying[0].at <= n.now {
 		p := heap.Pop(&n.flying).(*packet)
@@ -196,7 +203,9 @@ func (n *network) step(limit rdma.Time) bool {
 	}
 	for _, h := range n.hosts {
 		if !h.paused {
-			h.HandleTimeout(n.now)
+			if h.HandleTimeout(n.now); h.overdue > 0 {
+				n.t.Fatal("a timer was set again for a time that had passed")
+			}
 		}
 	}
 	n.flush()

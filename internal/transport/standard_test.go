@@ -122,6 +122,7 @@ func TestRegionClosedDuringWrite(t *testing.T) {
 
 func TestMarksSlowTheSender(t *testing.T) {
 	n := newNetwork(t, 1)
+	n.delay = 200 * time.Microsecond // so that a Write outlasts a burst of the pacer
 	a, b := n.connect(standard, 4<<20, func(attr *rdma.QPAttr) { attr.Path.TrafficClass = 26 << 2 })
 	start := n.now
 	a.writeAll(b)

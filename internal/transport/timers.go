@@ -68,7 +68,11 @@ func (e *Engine) NextDeadline() rdma.Time {
 // first, or it will resend what they acknowledge.
 func (e *Engine) HandleTimeout(now rdma.Time) {
 	for len(e.timers) > 0 && e.timers[0].deadline <= now {
-		heap.Pop(&e.timers).(*QP).handleTimeout(now)
+		qp := heap.Pop(&e.timers).(*QP)
+		if qp.handleTimeout(now); qp.deadline <= now {
+			e.overdue++
+			qp.setDeadline(now + 1) // a slip in a timer must not hang the device
+		}
 	}
 }
 
