@@ -89,6 +89,7 @@ type batch struct {
 	count   int
 	closed  bool // by a short packet
 	full    bool // a packet was turned away, so the QP needs another turn
+	hollow  bool // Tuning.Hollow
 	seed    wire.Seed
 }
 
@@ -130,6 +131,10 @@ func (b *batch) add(h *wire.Header, payload []byte) {
 	pkt := b.next(size)
 	h.Pad, h.PKey = wire.PadLen(len(payload)), wire.DefaultPKey
 	headerLen := h.Put(pkt)
+	if b.hollow {
+		b.commit(size)
+		return
+	}
 	if b.count == 0 || size != b.SegmentSize {
 		b.seed = b.seed.WithLength(size)
 	}

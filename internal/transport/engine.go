@@ -100,7 +100,7 @@ func New(config Config) *Engine {
 		qps: map[uint32]*QP{}, peers: map[netip.AddrPort]*peer{},
 	}
 	e.admission.budget = budgetFor(config.Buffer) / 2
-	e.Keys = memory.NewTable(e.random)
+	e.Keys, e.batch.hollow = memory.NewTable(e.random), config.Tuning.Hollow
 	return e
 }
 

@@ -104,6 +104,7 @@ func (qp *QP) place(data []byte) *refusal {
 		return accessRefusal(rdma.OpWrite, 0, in.target.Len(), memory.ErrRevoked)
 	case len(data) > rest:
 		return invalidRequest("a Write longer than the %d bytes it announced", len(target))
+	case qp.engine.batch.hollow:
 	case len(data) == rest:
 		memory.PlaceLast(target[in.offset:], data)
 	default:

@@ -46,7 +46,9 @@ func (f *flowCache) check(pkt []byte) (id uint16, ok bool) {
 // HandlePackets takes packets that arrived together, each of segmentSize bytes
 // but the last. It may overwrite data, and keeps none of it.
 func (e *Engine) HandlePackets(now rdma.Time, m *Meta, data []byte, segmentSize int) {
-	e.flow.use(m)
+	if !e.batch.hollow {
+		e.flow.use(m)
+	}
 	e.Counters[BytesReceived] += uint64(len(data))
 	for {
 		n := min(segmentSize, len(data))

@@ -24,6 +24,9 @@ type Tuning struct {
 	ResendDelay time.Duration
 	// TimerFloor is the floor of extended mode's probes, and of a share's idleness.
 	TimerFloor time.Duration
+	// Hollow leaves out the work on data that nobody will read. Standard packets
+	// get no payload or ICRC, so they must arrive Authentic, and Writes place nothing.
+	Hollow bool
 }
 
 // PollTransmit builds this QP's next packet in buf. See Tuning.OnReady.
