@@ -121,7 +121,7 @@ func (e *end) poll(kind packetKind, class uint8) *packet {
 		return nil
 	}
 	pkt := s.newPacket(kind, class, e.conn.frameSize(kind, t.Data))
-	pkt.store(t.Data)
+	pkt.store(t.Data, t.Standard)
 	e.address(pkt, uint8(t.SourcePort))
 	return pkt
 }

@@ -69,7 +69,7 @@ func (h *host) boot() {
 			OnReady:     func(owner any) { h.woken = append(h.woken, owner.(*end)) },
 			AckEvery:    (h.nic.AckEvery-1)*s.wire.MTU*9/8 + 1,
 			CNPInterval: max(h.nic.CNPInterval.Duration(), 1),
-			ResendDelay: h.nic.ResendDelay.Duration(), TimerFloor: timerFloor,
+			ResendDelay: h.nic.ResendDelay.Duration(), TimerFloor: timerFloor, Hollow: true,
 		},
 	}
 	if s.wire.Dialect == model.NS3 {

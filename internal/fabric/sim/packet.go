@@ -64,9 +64,9 @@ const maxPacket = 1 << 14
 
 var zeros [maxPacket]byte
 
-func (p *packet) store(data []byte) {
+func (p *packet) store(data []byte, hollow bool) {
 	p.length = uint16(len(data))
-	if n := copy(p.head[:], data); n < len(data) {
+	if n := copy(p.head[:], data); n < len(data) && !hollow {
 		end := len(data) - len(p.trailer)
 		copy(p.trailer[:], data[end:])
 		if end > n && !bytes.Equal(data[n:end], zeros[n:end]) {
