@@ -14,7 +14,7 @@ CFLAGS ?= -O2 -g
 LIB := $(OUT)/lib/farwire
 OBJ := $(OUT)/obj
 LIBRARIES := $(addprefix $(LIB)/,libibverbs.so.1 libibverbs.so libfarwire-core.so)
-GOARCH := $(shell $(GO) env GOARCH)
+ARCH = $(shell $(GO) env GOARCH)
 # The shim defines functions that fortified or large-file headers would rename.
 DROPIN_CFLAGS = $(CPPFLAGS) $(CFLAGS) -std=gnu11 -fPIC -shared -pthread -D_GNU_SOURCE -U_FORTIFY_SOURCE \
 	-U_FILE_OFFSET_BITS -U_TIME_BITS -Wall -Wextra -Wno-unused-parameter -Wl,-z,nodelete $(LDFLAGS)
@@ -51,13 +51,15 @@ $(OBJ)/core.a: FORCE | requirements
 # dropin/start.c says why the runtime's constructor is taken out.
 $(LIB)/libfarwire-core.so: $(OBJ)/core.a dropin/start.c dropin/start.map
 	$(OBJCOPY) --remove-section .init_array --remove-relocations .init_array \
-		--redefine-sym _rt0_$(GOARCH)_linux_lib=farwire_go_start --globalize-symbol farwire_go_start \
+		--redefine-sym _rt0_$(ARCH)_linux_lib=farwire_go_start --globalize-symbol farwire_go_start \
 		--redefine-sym runtime.sigtable=farwire_go_sigtable --globalize-symbol farwire_go_sigtable \
 		$< $(OBJ)/core-started-by-us.a
 	$(CC) $(DROPIN_CFLAGS) -o $@ dropin/start.c $(OBJ)/core-started-by-us.a \
 		-Wl,--version-script,dropin/start.map -Wl,-z,defs -Wl,--strip-debug
 
-install: build
+# Under sudo this builds nothing: root seldom has go on its PATH, and would leave its files in the clone.
+install: $(if $(SUDO_USER),,build)
+	@test -f $(LIB)/libfarwire-core.so -a -f $(OUT)/bin/farwire || { echo 'Run "make build" first, without sudo.' >&2; exit 1; }
 	install -d '$(DESTDIR)$(PREFIX)/bin' '$(DESTDIR)$(PREFIX)/lib/farwire'
 	install -m 755 $(OUT)/bin/* '$(DESTDIR)$(PREFIX)/bin'
 	install -m 644 $(LIBRARIES) '$(DESTDIR)$(PREFIX)/lib/farwire'

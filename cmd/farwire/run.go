@@ -41,8 +41,7 @@ func newRunCommand() *cobra.Command {
 The program takes the place of this process, so its signals and exit status are
 its own. FARWIRE_LOG=debug says why each failed call was refused.`,
 		Example: `  farwire run -- ibv_devinfo
-  farwire run -- ib_write_bw &
-  farwire run -- ib_write_bw localhost
+  farwire run -- ib_write_bw & sleep 1; farwire run -- ib_write_bw localhost
   farwire run --sockets -- iperf3 -s
   mpirun -n 4 env $(farwire run --print-env) ./app`,
 	}

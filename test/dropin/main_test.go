@@ -65,11 +65,18 @@ func needCompiler(t *testing.T) {
 	}
 }
 
+// runMake builds into the tree. It adds to the user's GOFLAGS, since other flags would miss the build cache.
+func runMake(t *testing.T, args ...string) {
+	t.Helper()
+	needCompiler(t)
+	const script = `GOFLAGS="$(go env GOFLAGS) -buildvcs=false" exec make OUT="$0" COMMANDS=./cmd/farwire "$@"`
+	build(t, append([]string{"sh", "-c", script, tree}, args...)...)
+}
+
 // farwire builds the command and its libraries, and returns its path.
 func farwire(t *testing.T) string {
 	t.Helper()
-	needCompiler(t)
-	build(t, "env", "GOFLAGS=-buildvcs=false", "make", "OUT="+tree, "COMMANDS=./cmd/farwire", "build")
+	runMake(t, "build")
 	return filepath.Join(tree, "bin", "farwire")
 }
 

@@ -57,11 +57,23 @@ func TestMakeNamesWhatItLacks(t *testing.T) {
 	}
 }
 
+func TestInstallUnderSudoNeedsNoGo(t *testing.T) {
+	farwire(t)
+	for out, want := range map[string]string{tree: "install -m 644", t.TempDir(): `Run "make build" first`} {
+		cmd := exec.Command("make", "install", "SUDO_USER=someone", "GO=/no/such/go", "OUT="+out, "PREFIX="+t.TempDir())
+		cmd.Dir = testenv.ModuleDir(t)
+		output, err := cmd.CombinedOutput()
+		if (err == nil) != (out == tree) || strings.Contains(string(output), "/no/such/go") {
+			t.Errorf("make install from %s gave %v:\n%s", out, err, output)
+		}
+		mustContain(t, string(output), want)
+	}
+}
+
 // TestPackages unpacks each kind of package somewhere new, and runs a program from there.
 func TestPackages(t *testing.T) {
 	s := newSandbox(t, "dpkg-deb", "tar", "ibv_devinfo")
-	build(t, "env", "GOFLAGS=-buildvcs=false", "VERSION=v1.2.3-rc1", "make", "OUT="+tree, "COMMANDS=./cmd/farwire",
-		"DESTDIR="+s.home, "PREFIX=/installed", "dist", "install")
+	runMake(t, "VERSION=v1.2.3-rc1", "DESTDIR="+s.home, "PREFIX=/installed", "dist", "install")
 	s.user(t, "sh", "-c", `tar -xf $0/farwire-1.2.3-rc1-linux-*.tar.gz && mv farwire-* tarball && dpkg-deb -x $0/farwire_1.2.3~rc1_*.deb deb`, tree).Wait(t)
 	for _, prefix := range []string{"installed", "tarball", "deb/usr"} {
 		link := filepath.Join(s.home, filepath.Base(prefix)+"-link")

@@ -12,10 +12,18 @@ import (
 
 // TestSoftRoCE runs each program between the drop-in and the kernel's device, each way round.
 func TestSoftRoCE(t *testing.T) {
-	testenv.Tools(t, "rping", "ib_write_bw")
+	testenv.Tools(t, "rping", "ibv_devinfo", "ib_write_bw")
 	farwire(t)
 	rxe := lab.NewRXE(t, lab.RXEConfig{})
 	s := sandboxOn(t, rxe.Host)
+
+	t.Run("a port held by Soft-RoCE", func(t *testing.T) {
+		output, err := rxe.Guest.Start(t, s.farwire, "run", "ibv_devinfo").Result()
+		if err == nil {
+			t.Error("ibv_devinfo succeeded")
+		}
+		mustContain(t, output, "by Soft-RoCE", "rdma link delete", "roce://:4792")
+	})
 
 	pairs := []pair{rping, perftest("write_bw", "-R"), perftest("send_lat", "-R")}
 	for _, tool := range perftestTools {
