@@ -19,7 +19,7 @@ func (s *session) Complete(finished []*block.Request) {
 		s.beginLocked()
 		s.mu.Unlock()
 		s.gather()
-		s.unsent = s.socket.writeSome(s.unsent)
+		s.unsent = s.socket.WriteSome(s.unsent)
 		if len(s.unsent) == 0 {
 			s.release(s.ready)
 		}

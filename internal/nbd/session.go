@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/farwire/farwire/internal/store/block"
+	"github.com/farwire/farwire/internal/store/socket"
 )
 
 // readAhead holds 32 writes of 4 KiB. Longer payloads bypass it.
@@ -30,7 +31,7 @@ type request struct {
 // session is the transmission phase of one connection.
 type session struct {
 	conn                   net.Conn
-	socket                 *socket // nil if conn has no quicker way
+	socket                 *socket.Socket // nil if conn has no quicker way
 	dev                    block.Device
 	structured, allocation bool
 	shared                 *semaphore.Weighted
@@ -59,7 +60,7 @@ type session struct {
 
 func newSession(h *handshake, shared *semaphore.Weighted) *session {
 	s := &session{conn: h.conn, dev: h.dev, structured: h.structured, allocation: h.allocation, shared: shared}
-	s.socket = newSocket(h.conn)
+	s.socket = socket.New(h.conn)
 	s.room.L, s.work.L = &s.mu, &s.mu
 	s.reader = bufio.NewReaderSize(s, readAhead)
 	if h.secure {

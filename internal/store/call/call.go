@@ -19,6 +19,8 @@ const (
 	MaxBulk    = 1 << 20
 	// Depth is how many calls a Client must carry at once, none waiting for another.
 	Depth = 32
+	// MaxQuick is the most data that is worth moving on a goroutine which others need.
+	MaxQuick = 128 << 10
 )
 
 // Call is one exchange. At most one of Out and In is not empty.
@@ -41,6 +43,20 @@ type Handler interface {
 	Handle(ctx context.Context, c *Call)
 }
 
+// QuickHandler is a Handler that can serve some calls on the goroutine that
+// receives them. Waking another costs more than a small read from memory.
+type QuickHandler interface {
+	// TryHandle is Handle if that takes no waiting. Otherwise it returns false,
+	// having changed at most the bytes in c.In.
+	TryHandle(c *Call) bool
+}
+
+// Try serves c at once if it is small and h can.
+func Try(h Handler, c *Call) bool {
+	quick, ok := h.(QuickHandler)
+	return ok && len(c.Out)+len(c.In) <= MaxQuick && quick.TryHandle(c)
+}
+
 // Client calls one server. It connects when first used, and again after a
 // failure. It is safe for concurrent use.
 type Client interface {
@@ -48,6 +64,14 @@ type Client interface {
 	// unreachable or ctx ends. Once it returns, nothing touches c's memory.
 	Do(ctx context.Context, c *Call) error
 	Close() error
+}
+
+// Starter is a Client that can make some calls with no goroutine to wait for them.
+type Starter interface {
+	// Start returns false if it would have to wait. Otherwise done is called once,
+	// on another goroutine, and must not block. A call that was not answered is
+	// left as it was, for Do to repeat it or find the cause.
+	Start(ctx context.Context, c *Call, done func(answered bool)) bool
 }
 
 // Buffers lends the memory that a carrier moves fastest. Any other memory,

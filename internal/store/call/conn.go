@@ -8,6 +8,8 @@ import (
 	"hash/crc32"
 	"io"
 	"net"
+
+	"github.com/farwire/farwire/internal/store/socket"
 )
 
 // A frame on a connection is a header, a command or reply, and bulk data:
@@ -24,6 +26,9 @@ const (
 	headerSize   = 16
 	frameVersion = 1
 	readAhead    = 32 << 10
+	// A stream takes one part at a time, and each may wake its peer. Up to this
+	// size a copy costs less.
+	maxJoined = 64 << 10
 )
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
@@ -37,26 +42,50 @@ type frame struct {
 // framer reads and writes frames. One goroutine may do each at a time.
 type framer struct {
 	conn    net.Conn
+	socket *socket.Socket // nil if conn has no quicker way
 	reader  *bufio.Reader
-	in, out [headerSize + MaxCommand]byte
+	in [headerSize + MaxCommand]byte
+	out [headerSize + MaxCommand + maxJoined]byte
 	parts   [2][]byte
 	unsent  net.Buffers
 }
 
 func newFramer(conn net.Conn) *framer {
-	return &framer{conn: conn, reader: bufio.NewReaderSize(conn, readAhead)}
+	f, from := &framer{conn: conn, socket: socket.New(conn)}, io.Reader(conn)
+	if f.socket != nil {
+		from = f.socket
+	}
+	f.reader = bufio.NewReaderSize(from, readAhead)
+	return f
 }
 
 func (f *framer) write(number int, command, bulk []byte, room int) error {
+	f.begin(number, command, bulk, room)
+	return f.flush()
+}
+
+// begin writes what it can without waiting, and leaves the rest in f.unsent.
+func (f *framer) begin(number int, command, bulk []byte, room int) {
 	head := append(f.out[:headerSize], command...)
 	head[4], head[5] = frameVersion, byte(number)
 	binary.LittleEndian.PutUint16(head[6:], uint16(len(command)))
 	binary.LittleEndian.PutUint32(head[8:], uint32(len(bulk)))
 	binary.LittleEndian.PutUint32(head[12:], uint32(room))
 	binary.LittleEndian.PutUint32(head, crc32.Checksum(head[4:], castagnoli))
-	f.unsent = append(f.parts[:0], head)
-	if len(bulk) > 0 {
-		f.unsent = append(f.unsent, bulk)
+	switch {
+	case len(bulk) == 0, f.socket == nil && len(bulk) <= maxJoined:
+		f.unsent = append(f.parts[:0], append(head, bulk...))
+	default:
+		f.unsent = append(f.parts[:0], head, bulk)
+	}
+	if f.socket != nil {
+		f.unsent = f.socket.WriteSome(f.unsent)
+	}
+}
+
+func (f *framer) flush() error {
+	if len(f.unsent) == 0 {
+		return nil
 	}
 	_, err := f.unsent.WriteTo(f.conn)
 	return err

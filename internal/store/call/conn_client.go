@@ -54,6 +54,13 @@ func (c *connClient) Do(ctx context.Context, call *Call) error {
 	return context.Cause(ctx)
 }
 
+// Start implements Starter.
+func (c *connClient) Start(ctx context.Context, call *Call, done func(bool)) bool {
+	l, _ := c.current()
+	return l != nil && l.socket != nil && len(call.Command) <= MaxCommand && len(call.Out) == 0 && len(call.In) <= MaxQuick &&
+		l.start(ctx, call, done)
+}
+
 func (c *connClient) connect(ctx context.Context) (l *link, fresh bool, err error) {
 	if l, err = c.current(); l != nil || err != nil {
 		return l, false, err
@@ -115,8 +122,15 @@ type link struct {
 	ended    chan struct{} // closed once the reader touches no call
 
 	mu    sync.Mutex
-	calls [Depth]*Call
+	calls [Depth]pending
 	err   error
+}
+
+type pending struct {
+	*Call
+	// For a call that no goroutine waits for:
+	done   func(answered bool)
+	forget func() bool // its context
 }
 
 func newLink(conn net.Conn) *link {
@@ -132,6 +146,7 @@ func newLink(conn net.Conn) *link {
 				l.fail(err)
 			}
 		}
+		l.failStarted()
 	}()
 	return l
 }
@@ -163,24 +178,71 @@ func (l *link) do(ctx context.Context, c *Call) error {
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-	defer context.AfterFunc(ctx, func() { l.fail(errAbandoned) })()
+	defer context.AfterFunc(ctx, l.abandon)()
 
 	room := len(c.In)
 	l.mu.Lock()
-	l.calls[number] = c
+	l.calls[number] = pending{Call: c}
 	l.mu.Unlock()
 	l.writing <- struct{}{}
-	err := l.write(number, c.Command, c.Out, room)
-	<-l.writing
-	if err != nil {
-		l.fail(err)
-	}
+	l.begin(number, c.Command, c.Out, room)
+	l.endWrite()
 	select {
 	case <-l.answered[number]:
 		l.numbers <- number
 		return nil
 	case <-l.ended:
 		return l.failure()
+	}
+}
+
+func (l *link) start(ctx context.Context, c *Call, done func(bool)) bool {
+	select {
+	case l.writing <- struct{}{}:
+	default:
+		return false
+	}
+	// The lock keeps done from being called while c is read.
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var number int
+	select {
+	case number = <-l.numbers:
+	default:
+		number = -1
+	}
+	if number < 0 || l.err != nil {
+		<-l.writing
+		return false
+	}
+	l.calls[number] = pending{c, done, context.AfterFunc(ctx, l.abandon)}
+	if l.begin(number, c.Command, nil, len(c.In)); len(l.unsent) == 0 {
+		<-l.writing
+	} else {
+		go l.endWrite() // which ends with the connection at the latest
+	}
+	return true
+}
+
+func (l *link) endWrite() {
+	err := l.flush()
+	<-l.writing
+	if err != nil {
+		l.fail(err)
+	}
+}
+
+func (l *link) abandon() { l.fail(errAbandoned) }
+
+func (l *link) failStarted() {
+	l.mu.Lock()
+	calls := l.calls
+	l.mu.Unlock()
+	for _, c := range calls {
+		if c.done != nil {
+			c.forget()
+			c.done(false)
+		}
 	}
 }
 
@@ -191,15 +253,23 @@ func (l *link) receive() error {
 	}
 	l.mu.Lock()
 	c := l.calls[f.number]
-	l.calls[f.number] = nil
 	l.mu.Unlock()
-	if c == nil || f.bulk > len(c.In) {
+	if c.Call == nil || f.bulk > len(c.In) {
 		return errors.New("the peer sent a reply that fits no call")
 	}
 	if _, err := io.ReadFull(l.reader, c.In[:f.bulk]); err != nil {
 		return err
 	}
 	c.Reply, c.In = append(c.Reply[:0], f.command...), c.In[:f.bulk]
-	l.answered[f.number] <- struct{}{}
+	l.mu.Lock()
+	l.calls[f.number] = pending{}
+	l.mu.Unlock()
+	if c.done == nil {
+		l.answered[f.number] <- struct{}{}
+		return nil
+	}
+	c.forget()
+	l.numbers <- f.number
+	c.done(true)
 	return nil
 }

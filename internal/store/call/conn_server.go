@@ -104,7 +104,11 @@ func (s *connServer) receive(ctx context.Context) error {
 			return err
 		}
 	}
-	w.start <- struct{}{}
+	if out, in := w.Out, w.In; Try(s.handler, &w.Call) {
+		s.reply(w, out, in)
+	} else {
+		w.start <- struct{}{}
+	}
 	return nil
 }
 
@@ -112,15 +116,20 @@ func (s *connServer) work(ctx context.Context, w *worker) {
 	for range w.start {
 		out, in := w.Out, w.In
 		s.handler.Handle(ctx, &w.Call)
-		s.writing <- struct{}{}
-		err := s.write(w.number, w.Reply, w.In, 0)
-		<-s.writing
-		if err != nil {
-			hangUp(s.conn)
-		}
-		w.Call = Call{}
-		Heap{}.Put(out)
-		Heap{}.Put(in)
-		s.idle <- w
+		s.reply(w, out, in)
 	}
+}
+
+// reply frees the worker and the call's buffers.
+func (s *connServer) reply(w *worker, out, in []byte) {
+	s.writing <- struct{}{}
+	err := s.write(w.number, w.Reply, w.In, 0)
+	<-s.writing
+	if err != nil {
+		hangUp(s.conn)
+	}
+	w.Call = Call{}
+	Heap{}.Put(out)
+	Heap{}.Put(in)
+	s.idle <- w
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/verbs"
@@ -17,13 +18,19 @@ type caller struct {
 	windows  [call.Depth]*verbs.MW
 	bindings [call.Depth]verbs.Binding
 	lent     verbs.Remote // of no length unless the node lends a region
+	byRDMA *atomic.Uint64 // counts started calls that are answered
+
+	started [call.Depth]atomic.Pointer[started]
+	unanswered atomic.Int32 // how many of those there are
+	wanted chan struct{} // wakes collect
 
 	mu   sync.Mutex
 	idle []*slot // the last used is used next, as its memory is warm
 }
 
-func newCaller(l *link, lent verbs.Remote) *caller {
-	c := &caller{link: l, lent: lent, credits: make(chan struct{}, call.Depth)}
+func newCaller(l *link, lent verbs.Remote, byRDMA *atomic.Uint64) *caller {
+	c := &caller{link: l, lent: lent, byRDMA: byRDMA, credits: make(chan struct{}, call.Depth), wanted: make(chan struct{}, 1)}
+	l.intercept = c.endStarted
 	for i := range call.Depth {
 		c.idle = append(c.idle, &l.slots[i])
 		if l.host.noWindows || lent.Length > 0 {
@@ -38,7 +45,11 @@ func newCaller(l *link, lent verbs.Remote) *caller {
 
 // serve runs the link, and frees it once the last call has left.
 func (c *caller) serve() {
+	var collector sync.WaitGroup
+	collector.Go(c.collect)
 	c.run()
+	collector.Wait()
+	c.failStarted()
 	for range cap(c.credits) {
 		c.credits <- struct{}{}
 	}
@@ -66,26 +77,34 @@ func (c *caller) do(ctx context.Context, x *call.Call, flags uint8) error {
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-	c.mu.Lock()
-	s := c.idle[len(c.idle)-1]
-	c.idle = c.idle[:len(c.idle)-1]
-	c.mu.Unlock()
-	defer func() {
-		c.mu.Lock()
-		c.idle = append(c.idle, s)
-		c.mu.Unlock()
-		<-c.credits
-	}()
+	s := c.takeSlot()
+	defer c.putSlot(s)
 	if ctx.Done() != nil {
 		defer context.AfterFunc(ctx, c.abandon)()
 	}
-	s.out.next()
-	s.in.next()
 	m := message{flags: flags, command: x.Command, bulk: len(x.Out), room: len(x.In)}
 	if m.bulk+m.room > maxInline {
 		return c.stopOn(c.large(s, x, &m))
 	}
 	return c.stopOn(c.inline(s, x, &m))
+}
+
+// takeSlot is for the holder of a credit, which putSlot returns.
+func (c *caller) takeSlot() *slot {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	s := c.idle[len(c.idle)-1]
+	c.idle = c.idle[:len(c.idle)-1]
+	s.out.next()
+	s.in.next()
+	return s
+}
+
+func (c *caller) putSlot(s *slot) {
+	c.mu.Lock()
+	c.idle = append(c.idle, s)
+	c.mu.Unlock()
+	<-c.credits
 }
 
 func (c *caller) abandon() { c.fail(errAbandoned) }
@@ -94,7 +113,6 @@ func (c *caller) inline(s *slot, x *call.Call, m *message) error {
 	m.flags, m.inline = m.flags|flagInline, x.Out
 	reply, err := c.exchange(s, m, c.send(s, m))
 	if err == nil {
-		copy(x.In, reply.inline)
 		c.finish(x, &reply)
 	}
 	return err
@@ -191,7 +209,12 @@ func (c *caller) exchange(s *slot, m *message, wrs ...verbs.SendWR) (answer, err
 	if err != nil {
 		return answer{}, err
 	}
-	reply, err := s.in.decode(c.received(&got))
+	reply, err := c.decodeReply(s, m, &got)
+	return reply, c.stopOn(err)
+}
+
+func (c *caller) decodeReply(s *slot, m *message, got *verbs.Completion) (answer, error) {
+	reply, err := s.in.decode(c.received(got))
 	switch {
 	case err != nil:
 	case reply.bulk > m.room || reply.flags != m.flags:
@@ -199,11 +222,12 @@ func (c *caller) exchange(s *slot, m *message, wrs ...verbs.SendWR) (answer, err
 	case m.flags&flagRevoke != 0 && (got.Flags&verbs.HasInvalidated == 0 || got.InvalidatedKey != m.remote.Key):
 		err = errNotRevoked
 	}
-	return answer{reply, got.ID}, c.stopOn(err)
+	return answer{reply, got.ID}, err
 }
 
 // finish cannot fail the call, which it leaves unfit to repeat.
 func (c *caller) finish(x *call.Call, reply *answer) {
+	copy(x.In, reply.inline)
 	x.Reply, x.In = append(x.Reply[:0], reply.command...), x.In[:reply.bulk]
 	if err := c.receive(reply.receive); err != nil {
 		c.fail(err)

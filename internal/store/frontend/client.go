@@ -110,8 +110,12 @@ type nodeClient struct {
 	pause    time.Duration
 }
 
+func withinLimits(x *call.Call) bool {
+	return len(x.Command) <= call.MaxCommand && len(x.Out)+len(x.In) <= call.MaxBulk && (len(x.Out) == 0 || len(x.In) == 0)
+}
+
 func (c *nodeClient) Do(ctx context.Context, x *call.Call) error {
-	if len(x.Command) > call.MaxCommand || len(x.Out)+len(x.In) > call.MaxBulk || len(x.Out) > 0 && len(x.In) > 0 {
+	if !withinLimits(x) {
 		return fmt.Errorf("a call may have %d bytes of command, and %d of data one way", call.MaxCommand, call.MaxBulk)
 	}
 	if err := context.Cause(ctx); err != nil {
@@ -129,6 +133,20 @@ func (c *nodeClient) Do(ctx context.Context, x *call.Call) error {
 		c.network.byTCP.Add(1)
 	}
 	return err
+}
+
+// Start implements call.Starter.
+func (c *nodeClient) Start(ctx context.Context, x *call.Call, done func(bool)) bool {
+	if l := c.link.Load(); l != nil {
+		return withinLimits(x) && l.start(ctx, x, done)
+	}
+	c.search()
+	return c.tcp.(call.Starter).Start(ctx, x, func(answered bool) {
+		if answered {
+			c.network.byTCP.Add(1)
+		}
+		done(answered)
+	})
 }
 
 func (c *nodeClient) Close() error {
@@ -245,5 +263,5 @@ func (c *nodeClient) setUp(device string, control net.Conn) (_ *caller, err erro
 			return nil, err
 		}
 	}
-	return newCaller(l, lent), nil
+	return newCaller(l, lent, &c.network.byRDMA), nil
 }

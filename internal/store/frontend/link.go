@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/farwire/farwire/internal/paths"
@@ -58,12 +59,16 @@ type link struct {
 
 	posting    sync.Mutex
 	unsignaled int
+	signaled atomic.Int32 // and not yet completed
 	drained    chan struct{} // the send queue has more room
 
 	// Whoever waits for a completion collects them for all, unless another does.
 	// A lone call then wakes no second goroutine.
-	collecting chan struct{} // a lock, for done
+	collecting chan struct{} // a lock, for the rest
 	done       [call.Depth]verbs.Completion
+	handedOver bool // a message has gone to a slot's goroutine
+	// intercept deals with a message in that goroutine's place, if it can without waiting.
+	intercept func(s *slot, got *verbs.Completion) (bool, error)
 }
 
 // newLink makes the queues and posts the receives. Call free when it has
@@ -201,6 +206,7 @@ func (l *link) dispatch(c *verbs.Completion) error {
 	case c.Op == verbs.OpRecvWriteImm:
 		return errMalformed
 	case c.Op != verbs.OpRecv:
+		l.signaled.Add(-1)
 		if signal(l.drained); c.ID != unawaited {
 			signal(l.slots[c.ID].finished)
 		}
@@ -210,8 +216,12 @@ func (l *link) dispatch(c *verbs.Completion) error {
 	if err != nil {
 		return err
 	}
+	if taken, err := l.intercept(&l.slots[number], c); taken || err != nil {
+		return err
+	}
 	select {
 	case l.slots[number].arrived <- *c:
+		l.handedOver = true
 		return nil
 	default:
 		return errors.New("the peer sent more than its credits allow")
@@ -257,13 +267,7 @@ func (l *link) complete(s *slot, wrs ...verbs.SendWR) error {
 func (l *link) postFor(id uint64, wrs []verbs.SendWR) error {
 	l.posting.Lock()
 	defer l.posting.Unlock()
-	for i := range wrs {
-		wrs[i].ID, wrs[i].Flags = id, verbs.Unsignaled
-	}
-	if l.unsignaled += len(wrs); id != unawaited || l.unsignaled >= signalEvery {
-		wrs[len(wrs)-1].Flags, l.unsignaled = 0, 0
-	}
-	for {
+	for l.mark(id, wrs); ; {
 		n, err := l.qp.PostSend(wrs...)
 		if wrs = wrs[n:]; !errors.Is(err, verbs.ErrQueueFull) {
 			return l.stopOn(err)
@@ -272,6 +276,36 @@ func (l *link) postFor(id uint64, wrs []verbs.SendWR) error {
 			return err
 		}
 	}
+}
+
+// mark asks for a completion if one is due.
+func (l *link) mark(id uint64, wrs []verbs.SendWR) {
+	for i := range wrs {
+		wrs[i].ID, wrs[i].Flags = id, verbs.Unsignaled
+	}
+	if l.unsignaled += len(wrs); id != unawaited || l.unsignaled >= signalEvery {
+		wrs[len(wrs)-1].Flags, l.unsignaled = 0, 0
+		l.signaled.Add(1)
+	}
+}
+
+// lockPostingIfRoom is for those who may not wait. It allows one postLocked.
+func (l *link) lockPostingIfRoom() bool {
+	if !l.posting.TryLock() {
+		return false
+	}
+	// A completion stands for signalEvery requests, or one more, and fewer follow the last.
+	if (l.signaled.Load()+1)*(signalEvery+1) > maxSends {
+		l.posting.Unlock()
+		return false
+	}
+	return true
+}
+
+func (l *link) postLocked(wrs ...verbs.SendWR) error {
+	l.mark(unawaited, wrs)
+	_, err := l.qp.PostSend(wrs...)
+	return err
 }
 
 // stopOn ends the link if err is not nil, and then waits until the device has

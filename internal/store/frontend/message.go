@@ -58,6 +58,9 @@ func slotOf(b []byte) (int, error) {
 	return int(b[1]), nil
 }
 
+// carriesData is for a message that has passed slotOf.
+func carriesData(b []byte) bool { return le.Uint32(b[12:]) > 0 }
+
 // codec encodes or decodes what one slot carries in one direction. That is one
 // message at a time, so both ends can count them and need no lock.
 type codec struct {

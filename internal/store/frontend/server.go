@@ -173,10 +173,12 @@ func (s *Server) serveLink(control net.Conn, offer hello) error {
 		return err
 	}
 	var workers sync.WaitGroup
-	for i := range l.slots {
-		w := &worker{link: l, slot: &l.slots[i], handler: s.handler}
-		workers.Go(w.serve)
+	var all [call.Depth]*worker
+	for i := range all {
+		all[i] = &worker{link: l, slot: &l.slots[i], handler: s.handler}
+		workers.Go(all[i].serve)
 	}
+	l.intercept = func(s *slot, got *verbs.Completion) (bool, error) { return all[s.number].answerAtOnce(got) }
 	workers.Go(func() { _, _ = await(l, make(chan struct{})) }) // collects until the link stops
 	l.run()
 	workers.Wait()

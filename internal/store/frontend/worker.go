@@ -1,6 +1,8 @@
 package frontend
 
 import (
+	"sync"
+
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/verbs"
 )
@@ -10,6 +12,10 @@ type worker struct {
 	*link
 	slot    *slot
 	handler call.Handler
+
+	busy    sync.Mutex // guards the rest, and the slot
+	message message
+	opened  bool // message is the one that waits in the slot
 	call    call.Call
 	reply   [call.MaxCommand]byte
 }
@@ -18,7 +24,10 @@ func (w *worker) serve() {
 	for {
 		select {
 		case got := <-w.slot.arrived:
-			if w.stopOn(w.answer(&got)) != nil {
+			w.busy.Lock()
+			err := w.answer(&got)
+			w.busy.Unlock()
+			if w.stopOn(err) != nil {
 				return
 			}
 		case <-w.stopped:
@@ -27,57 +36,88 @@ func (w *worker) serve() {
 	}
 }
 
-func (w *worker) answer(got *verbs.Completion) error {
-	s, x := w.slot, &w.call
+// open decodes a command, and sets up the call unless its data goes by key.
+func (w *worker) open(got *verbs.Completion) (err error) {
+	s, x, m := w.slot, &w.call, &w.message
 	s.in.next()
 	s.out.next()
-	m, err := s.in.decode(w.received(got))
-	if err != nil {
+	if *m, err = s.in.decode(w.received(got)); err != nil {
 		return err
 	}
 	*x = call.Call{Command: m.command, Reply: w.reply[:0]}
 	switch {
 	case m.flags&flagInline != 0:
 		x.Out, x.In = m.inline, s.buffer[headerSize:][:m.room:m.room]
-		if m.flags&flagProbe == 0 {
-			w.handler.Handle(w.ctx, x)
-		}
 	case m.flags&flagLent == 0:
-		return w.byKey(&m, got.ID)
 	case w.loan == nil:
 		return errMalformed
 	default:
-		if err := w.handle(&m, w.loan.Bytes()[int(s.number)*lentStride:]); err != nil {
+		return w.useBuffer(w.loan.Bytes()[int(s.number)*lentStride:])
+	}
+	return nil
+}
+
+// useBuffer has the call's bulk data in buffer, which has room for a seal.
+func (w *worker) useBuffer(buffer []byte) error {
+	m := &w.message
+	w.call.Out, w.call.In = buffer[:m.bulk:m.bulk], buffer[:m.room]
+	if w.slot.in.overhead() > 0 && m.bulk > 0 {
+		return w.slot.in.openBulk(buffer, buffer[:m.bulk+sealSize])
+	}
+	return nil
+}
+
+// answerAtOnce is the link's intercept. It takes only reads that need no key.
+func (w *worker) answerAtOnce(got *verbs.Completion) (bool, error) {
+	if !w.busy.TryLock() {
+		return false, nil
+	}
+	defer w.busy.Unlock()
+	if w.opened || carriesData(w.received(got)) || !w.lockPostingIfRoom() {
+		return false, nil
+	}
+	defer w.posting.Unlock()
+	if err := w.open(got); err != nil {
+		return false, err
+	}
+	if w.opened = len(w.call.In) == 0 || !call.Try(w.handler, &w.call); w.opened {
+		return false, nil
+	}
+	reply, err := w.prepareReply(got.ID)
+	if err != nil {
+		return false, err
+	}
+	return true, w.postLocked(reply)
+}
+
+func (w *worker) answer(got *verbs.Completion) error {
+	if !w.opened {
+		if err := w.open(got); err != nil {
 			return err
 		}
 	}
-	reply, err := w.prepareReply(&m, got.ID)
+	w.opened = false
+	if w.message.flags&(flagInline|flagLent) == 0 {
+		return w.byKey(got.ID)
+	}
+	if w.message.flags&flagProbe == 0 {
+		w.handler.Handle(w.ctx, &w.call)
+	}
+	reply, err := w.prepareReply(got.ID)
 	if err != nil {
 		return err
 	}
 	return w.post(reply)
 }
 
-// handle calls the handler on bulk data in buffer, which is sealed before and after.
-func (w *worker) handle(m *message, buffer []byte) error {
-	s, x, sealed := w.slot, &w.call, w.slot.in.overhead() > 0
-	if sealed && m.bulk > 0 {
-		if err := s.in.openBulk(buffer, buffer[:m.bulk+sealSize]); err != nil {
-			return err
-		}
-	}
-	x.Out, x.In = buffer[:m.bulk:m.bulk], buffer[:m.room:m.room]
-	if w.handler.Handle(w.ctx, x); sealed && len(x.In) > 0 {
-		s.out.sealBulk(buffer, x.In)
-	}
-	return nil
-}
-
 // prepareReply posts the command's receive again, since the reply returns its credit.
-func (w *worker) prepareReply(m *message, receive uint64) (verbs.SendWR, error) {
-	reply := message{flags: m.flags, command: w.call.Reply, bulk: len(w.call.In)}
+func (w *worker) prepareReply(receive uint64) (verbs.SendWR, error) {
+	m, in := &w.message, w.call.In
+	reply := message{flags: m.flags, command: w.call.Reply, bulk: len(in)}
 	if m.flags&flagInline != 0 {
-		reply.inline = w.call.In
+		reply.inline = in
+	} else if w.slot.out.overhead() > 0 && len(in) > 0 {
+		w.slot.out.sealBulk(in, in)
 	}
 	wr := w.send(w.slot, &reply)
 	if m.flags&flagRevoke != 0 {
@@ -87,8 +127,8 @@ func (w *worker) prepareReply(m *message, receive uint64) (verbs.SendWR, error) 
 }
 
 // byKey moves the bulk data from or to the client's buffer.
-func (w *worker) byKey(m *message, receive uint64) error {
-	s := w.slot
+func (w *worker) byKey(receive uint64) error {
+	s, m := w.slot, &w.message
 	buffer := w.host.Get(m.bulk + m.room + s.in.overhead())
 	defer w.host.Put(buffer)
 	local, err := w.register(buffer)
@@ -101,10 +141,11 @@ func (w *worker) byKey(m *message, receive uint64) error {
 			return err
 		}
 	}
-	if err := w.handle(m, buffer); err != nil {
+	if err := w.useBuffer(buffer); err != nil {
 		return err
 	}
-	reply, err := w.prepareReply(m, receive)
+	w.handler.Handle(w.ctx, &w.call)
+	reply, err := w.prepareReply(receive)
 	switch {
 	case err != nil:
 		return err

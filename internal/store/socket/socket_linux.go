@@ -1,4 +1,4 @@
-package nbd
+package socket
 
 import (
 	"io"
@@ -10,10 +10,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// socket makes its system calls behind the scheduler's back, which it may since
+// Socket makes its system calls behind the scheduler's back, which it may since
 // they never block. An ordinary call wakes the runtime's monitor thread, and
-// that costs more than a small request does.
-type socket struct {
+// that costs more than a small request does. One goroutine may read at a time,
+// and one write.
+type Socket struct {
 	raw syscall.RawConn
 
 	// The callbacks are made once and work through fields, so as not to allocate.
@@ -24,8 +25,8 @@ type socket struct {
 	vectors             []unix.Iovec
 }
 
-// newSocket returns nil unless conn is a bare socket.
-func newSocket(conn net.Conn) *socket {
+// New returns nil unless conn is a bare socket.
+func New(conn net.Conn) *Socket {
 	bare, ok := conn.(syscall.Conn)
 	if !ok {
 		return nil
@@ -34,7 +35,7 @@ func newSocket(conn net.Conn) *socket {
 	if err != nil {
 		return nil
 	}
-	s := &socket{raw: raw}
+	s := &Socket{raw: raw}
 	s.readOnce = func(fd uintptr) bool {
 		s.read, _, s.readErr = unix.RawSyscall(unix.SYS_READ, fd, uintptr(unsafe.Pointer(&s.into[0])), uintptr(len(s.into)))
 		return s.readErr != unix.EAGAIN
@@ -48,7 +49,8 @@ func newSocket(conn net.Conn) *socket {
 	return s
 }
 
-func (s *socket) Read(p []byte) (int, error) {
+// Read is that of the connection. p must not be empty.
+func (s *Socket) Read(p []byte) (int, error) {
 	s.into = p
 	switch err := s.raw.Read(s.readOnce); {
 	case err != nil:
@@ -61,9 +63,9 @@ func (s *socket) Read(p []byte) (int, error) {
 	return int(s.read), nil
 }
 
-// writeSome writes without waiting, and returns the rest. A failure leaves all,
-// for an ordinary write to report.
-func (s *socket) writeSome(parts net.Buffers) net.Buffers {
+// WriteSome writes without waiting, and returns the rest. A failure leaves all,
+// for an ordinary write to report. No part may be empty.
+func (s *Socket) WriteSome(parts net.Buffers) net.Buffers {
 	s.vectors, s.written = s.vectors[:0], 0
 	for _, part := range parts {
 		vector := unix.Iovec{Base: &part[0]}
