@@ -41,13 +41,13 @@ type frame struct {
 
 // framer reads and writes frames. One goroutine may do each at a time.
 type framer struct {
-	conn    net.Conn
+	conn   net.Conn
 	socket *socket.Socket // nil if conn has no quicker way
-	reader  *bufio.Reader
-	in [headerSize + MaxCommand]byte
-	out [headerSize + MaxCommand + maxJoined]byte
-	parts   [2][]byte
-	unsent  net.Buffers
+	reader *bufio.Reader
+	in     [headerSize + MaxCommand]byte
+	out    [headerSize + MaxCommand + maxJoined]byte
+	parts  [2][]byte
+	unsent net.Buffers
 }
 
 func newFramer(conn net.Conn) *framer {

@@ -3,6 +3,8 @@ package disk
 import (
 	"errors"
 	"os"
+	"sync"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -25,18 +27,33 @@ func total(parts [][]byte) (n int) {
 
 func (f vectorFile) Read(parts [][]byte, offset int64, wait bool) (int, error) {
 	if !wait {
-		n, err := unix.Preadv2(f.fd, parts, offset, unix.RWF_NOWAIT)
-		if n == total(parts) {
-			return n, nil
-		}
-		if err == nil || errors.Is(err, unix.EAGAIN) {
-			return 0, ErrWouldWait
-		}
+		return f.readCached(parts, offset)
 	}
 	if n, _ := unix.Preadv(f.fd, parts, offset); n == total(parts) {
 		return n, nil
 	}
 	return f.plainFile.Read(parts, offset, wait)
+}
+
+var iovecs = sync.Pool{New: func() any { return new([]unix.Iovec) }}
+
+// readCached goes behind the scheduler's back, which it may since it does not
+// block. An ordinary call wakes the runtime's monitor thread, which costs more.
+func (f vectorFile) readCached(parts [][]byte, offset int64) (int, error) {
+	list := iovecs.Get().(*[]unix.Iovec)
+	defer iovecs.Put(list)
+	*list = (*list)[:0]
+	for _, part := range parts {
+		vector := unix.Iovec{Base: unsafe.SliceData(part)}
+		vector.SetLen(len(part))
+		*list = append(*list, vector)
+	}
+	n, _, errno := unix.RawSyscall6(unix.SYS_PREADV2, uintptr(f.fd), uintptr(unsafe.Pointer(unsafe.SliceData(*list))), uintptr(len(parts)),
+		uintptr(offset), uintptr(offset>>32), unix.RWF_NOWAIT) // 64-bit kernels ignore the high half
+	if errno != 0 || int(n) != total(parts) {
+		return 0, ErrWouldWait
+	}
+	return int(n), nil
 }
 
 func (f vectorFile) Write(parts [][]byte, offset int64) error {

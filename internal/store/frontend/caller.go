@@ -17,12 +17,12 @@ type caller struct {
 	// Each slot's window, or nil if the device has none.
 	windows  [call.Depth]*verbs.MW
 	bindings [call.Depth]verbs.Binding
-	lent     verbs.Remote // of no length unless the node lends a region
-	byRDMA *atomic.Uint64 // counts started calls that are answered
+	lent     verbs.Remote   // of no length unless the node lends a region
+	byRDMA   *atomic.Uint64 // counts started calls that are answered
 
-	started [call.Depth]atomic.Pointer[started]
-	unanswered atomic.Int32 // how many of those there are
-	wanted chan struct{} // wakes collect
+	started    [call.Depth]atomic.Pointer[started]
+	unanswered atomic.Int32  // how many of those there are
+	wanted     chan struct{} // wakes collect
 
 	mu   sync.Mutex
 	idle []*slot // the last used is used next, as its memory is warm

@@ -19,12 +19,16 @@ import (
 
 // hammer makes random calls from several goroutines until enough says so.
 func hammer(t *testing.T, r rig, enough func(Stats) bool) {
+	hammerWith(t, r, &starting{nodeClient: r.nodeClient}, enough)
+}
+
+func hammerWith(t *testing.T, r rig, client call.Client, enough func(Stats) bool) {
 	seed := testenv.Seed(t)
 	var all sync.WaitGroup
 	for i := range uint64(8) {
 		all.Go(func() {
 			for rng := rand.New(rand.NewPCG(seed, i)); !enough(r.network.Stats()) && !t.Failed(); {
-				if err := exercise(rng, r.network, r); err != nil {
+				if err := exercise(rng, r.network, client); err != nil {
 					t.Error(err)
 				}
 			}

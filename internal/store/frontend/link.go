@@ -59,7 +59,7 @@ type link struct {
 
 	posting    sync.Mutex
 	unsignaled int
-	signaled atomic.Int32 // and not yet completed
+	signaled   atomic.Int32  // and not yet completed
 	drained    chan struct{} // the send queue has more room
 
 	// Whoever waits for a completion collects them for all, unless another does.

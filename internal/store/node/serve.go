@@ -41,6 +41,20 @@ func (n *Node) Handle(ctx context.Context, c *call.Call) {
 	c.Reply = reply.Encode(c.Reply)
 }
 
+// TryHandle implements call.QuickHandler, for reads of what is in memory.
+func (n *Node) TryHandle(c *call.Call) bool {
+	cmd, err := command.Decode(c.Command)
+	if err != nil || cmd.Op != command.Read || cmd.Disk != n.ID() {
+		return false
+	}
+	c.Reply = slices.Grow(c.Reply[:0], call.MaxCommand)
+	tags, err := n.readSpans(cmd, c, false)
+	if err == nil {
+		c.Reply = command.Reply{Body: tags}.Encode(c.Reply)
+	}
+	return err == nil
+}
+
 func (n *Node) refusal(err error) command.Reply {
 	if other, ok := errors.AsType[*peers.Error](err); ok {
 		return command.Reply{Status: other.Status, Disk: other.Disk, Body: []byte(other.Cause)}
@@ -74,7 +88,7 @@ func (n *Node) serve(ctx context.Context, cmd command.Command, c *call.Call) (re
 	case command.Append, command.Mend:
 		return n.store(ctx, cmd, c.Out)
 	case command.Read, command.Scan:
-		reply.Body, err = n.readSpans(cmd, c)
+		reply.Body, err = n.readSpans(cmd, c, true)
 	case command.Fence:
 		reply.Slots, err = n.disk.Fence(ctx, cmd.At.Extent())
 	default:
@@ -141,7 +155,7 @@ func (n *Node) everywhere(ctx context.Context, cmd command.Command, data []byte,
 }
 
 // readSpans returns the tags, which it has put in their place in the reply.
-func (n *Node) readSpans(cmd command.Command, c *call.Call) ([]byte, error) {
+func (n *Node) readSpans(cmd command.Command, c *call.Call, mayWait bool) ([]byte, error) {
 	spans := command.Spans(cmd.Body)
 	slots, err := spans.Slots()
 	if err != nil {
@@ -155,7 +169,7 @@ func (n *Node) readSpans(cmd command.Command, c *call.Call) ([]byte, error) {
 	if len(b.Data) != slots*block.Size {
 		return nil, errLengths
 	}
-	if err := n.readAll(spans, b); err != nil {
+	if err := n.readAll(spans, b, mayWait); err != nil {
 		return nil, err
 	}
 	n.read.Add(int64(len(b.Data)))
@@ -179,14 +193,18 @@ func (n *Node) readSpans(cmd command.Command, c *call.Call) ([]byte, error) {
 }
 
 // readAll reads what is in memory at once, and gives the device all the rest together.
-func (n *Node) readAll(spans command.Spans, b slot.Batch) (err error) {
+func (n *Node) readAll(spans command.Spans, b slot.Batch, mayWait bool) (err error) {
 	var slow chan error
 	started := 0
 	for i, next := 0, 0; i < spans.Len() && err == nil; i++ {
 		span := spans.At(i)
 		part := b.Slice(next, span.Count)
 		next += span.Count
-		if err = n.disk.Read(span.Place, part, spans.Len() == 1); errors.Is(err, disk.ErrWouldWait) {
+		switch err = n.disk.Read(span.Place, part, false); {
+		case !mayWait || !errors.Is(err, disk.ErrWouldWait):
+		case spans.Len() == 1:
+			err = n.disk.Read(span.Place, part, true)
+		default:
 			if slow == nil {
 				slow = make(chan error, spans.Len())
 			}

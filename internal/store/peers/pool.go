@@ -184,17 +184,18 @@ func (x *Exchange) Release() {
 	exchanges.Put(x)
 }
 
-// Do sends a command to its disk. A failure is an *Error, unless ctx has ended.
-func (p *Pool) Do(ctx context.Context, c command.Command, x *Exchange) (command.Reply, error) {
+// begin counts a call as in progress, and returns a context that ends when it
+// should be given up. The peer is nil if the disk is unknown.
+func (p *Pool) begin(ctx context.Context, disk slot.DiskID) (n *peer, limited context.Context, cancel func()) {
 	p.mu.Lock()
-	if p.peers[c.Disk] == nil {
+	if p.peers[disk] == nil {
 		// A peer may have commands forwarded to any ID, which must not cost memory.
-		if d, _ := p.DB.Disk(c.Disk); d.ID == 0 {
+		if d, _ := p.DB.Disk(disk); d.ID == 0 {
 			p.mu.Unlock()
-			return command.Reply{}, p.blame(c.Disk, command.Failed, errUnregistered.Error())
+			return nil, nil, nil
 		}
 	}
-	n := p.peerLocked(c.Disk)
+	n = p.peerLocked(disk)
 	n.busy++
 	heard := n.heard
 	p.watchLocked(n)
@@ -204,11 +205,18 @@ func (p *Pool) Do(ctx context.Context, c command.Command, x *Exchange) (command.
 	if p.back {
 		timeout = backTimeout
 	}
-	limited, cancel := context.WithTimeoutCause(heard, timeout, errStuck)
-	defer cancel()
-	if ctx.Done() != nil {
-		defer context.AfterFunc(ctx, cancel)()
+	limited, end := context.WithTimeoutCause(heard, timeout, errStuck)
+	forget := context.AfterFunc(ctx, end)
+	return n, limited, func() { forget(); end() }
+}
+
+// Do sends a command to its disk. A failure is an *Error, unless ctx has ended.
+func (p *Pool) Do(ctx context.Context, c command.Command, x *Exchange) (command.Reply, error) {
+	n, limited, cancel := p.begin(ctx, c.Disk)
+	if n == nil {
+		return command.Reply{}, p.blame(c.Disk, command.Failed, errUnregistered.Error())
 	}
+	defer cancel()
 	var reply command.Reply
 	err := n.places.Take(limited)
 	if err == nil {

@@ -21,10 +21,15 @@ var errShort = errors.New("its reply has the wrong length")
 func (p *Pool) Read(ctx context.Context, disk slot.DiskID, spans command.Spans, data []byte, x *Exchange) (slot.Batch, error) {
 	x.Out, x.In = nil, data
 	reply, err := p.Do(ctx, command.Command{Op: command.Read, Disk: disk, Body: spans}, x)
-	if err == nil && (len(x.In) != len(data) || len(reply.Body) != len(data)/block.Size*slot.TagSize) {
+	if err == nil && !x.brought(reply, data) {
 		err = p.blame(disk, command.Failed, errShort.Error())
 	}
 	return slot.Batch{Tags: reply.Body, Data: data}, err
+}
+
+// brought reports whether the reply to a Read has filled data, with a tag for each block.
+func (x *Exchange) brought(reply command.Reply, data []byte) bool {
+	return len(x.In) == len(data) && len(reply.Body) == len(data)/block.Size*slot.TagSize
 }
 
 // Scan returns the tags of a span on one disk, with zeroes for slots that are not valid.

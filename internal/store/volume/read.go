@@ -90,85 +90,111 @@ func (v *Volume) retryLocked(p piece) {
 	})
 }
 
-func (v *Volume) startReadersLocked() {
+// takeReadsLocked appends the calls that may now be made. Each must be launched.
+func (v *Volume) takeReadsLocked(due []*readJob) []*readJob {
 	for _, r := range v.readers {
 		for r.slots > 0 && r.calls < fewCalls || r.slots >= fullCall && r.calls < manyCalls {
-			job := jobs.Get().(*readJob)
-			job.take(r)
+			j := jobs.Get().(*readJob)
+			j.take(r)
 			r.calls++
-			v.running.Go(func() { v.serveReads(r, job) })
+			v.reading.Add(1)
+			due = append(due, j)
 		}
 	}
+	return due
 }
 
-// readJob is the memory of one goroutine's calls.
+// readJob is the memory of one call.
 type readJob struct {
 	peers.Exchange
+	reader *reader
 	pieces []piece
 	failed []bool
-	slots  int
+	spans  command.Spans
+	data   []byte
 	done   finished
 }
 
 var jobs = sync.Pool{New: func() any { return new(readJob) }}
 
 func (j *readJob) take(r *reader) {
-	clear(j.pieces)
-	j.pieces, j.slots = j.pieces[:0], 0
+	j.reader, j.pieces = r, j.pieces[:0]
+	slots := 0
 	for r.waiting.len() > 0 {
 		p := r.waiting.front()
 		// A large piece goes alone, and so needs no copying.
-		if j.slots > 0 && (j.slots+p.count() > slot.PerCall || p.count() >= fullCall || j.pieces[0].count() >= fullCall) {
+		if slots > 0 && (slots+p.count() > slot.PerCall || p.count() >= fullCall || j.pieces[0].count() >= fullCall) {
 			break
 		}
-		j.pieces, j.slots = append(j.pieces, *p), j.slots+p.count()
+		j.pieces, slots = append(j.pieces, *p), slots+p.count()
 		r.waiting.pop()
 	}
-	r.slots -= j.slots
+	r.slots -= slots
 }
 
-func (v *Volume) serveReads(r *reader, j *readJob) {
-	for len(j.pieces) > 0 {
-		v.readPieces(r.disk, j)
-		v.mu.Lock()
-		for i, p := range j.pieces {
-			if j.failed[i] {
-				v.retryLocked(p)
+// launchReads makes calls. Small ones need no goroutine, unless they fail.
+func (v *Volume) launchReads(due []*readJob) {
+	for _, j := range due {
+		slots := 0
+		j.spans, j.data = j.Body[:0], j.pieces[0].data
+		for _, p := range j.pieces {
+			j.spans, slots = j.spans.Add(slot.Span{Place: p.at, Count: p.count()}), slots+p.count()
+		}
+		if len(j.pieces) > 1 {
+			j.data = v.Get(slots * block.Size)
+		}
+		ended := func(got slot.Batch, ok bool) {
+			if ok {
+				v.endRead(j, got, true)
+			} else {
+				v.running.Go(func() { v.readAndWait(j) })
 			}
-			j.done.note(p.request, nil)
 		}
-		if j.take(r); len(j.pieces) == 0 {
-			r.calls--
+		if !v.Pool.Up(j.reader.disk) || !v.Pool.StartRead(v.ctx, j.reader.disk, j.spans, j.data, &j.Exchange, ended) {
+			ended(slot.Batch{}, false)
 		}
-		v.mu.Unlock()
-		v.complete(&j.done)
 	}
-	j.In = nil
+}
+
+func (v *Volume) readAndWait(j *readJob) {
+	if !v.Pool.Up(j.reader.disk) { // it may have fallen silent while these waited
+		v.endRead(j, slot.Batch{}, false)
+		return
+	}
+	got, err := v.Pool.Read(v.ctx, j.reader.disk, j.spans, j.data, &j.Exchange)
+	v.endRead(j, got, err == nil)
+}
+
+// endRead completes the pieces that the call got intact, and retries the rest.
+func (v *Volume) endRead(j *readJob, got slot.Batch, answered bool) {
+	defer v.reading.Done()
+	j.check(got, answered)
+	if len(j.pieces) > 1 {
+		v.Put(j.data)
+	}
+	v.mu.Lock()
+	for i, p := range j.pieces {
+		if j.failed[i] {
+			v.retryLocked(p)
+		}
+		j.done.note(p.request, nil)
+	}
+	j.reader.calls--
+	due := v.takeReadsLocked(make([]*readJob, 0, manyCalls))
+	v.mu.Unlock()
+	v.launchReads(due) // first, so that the node works while the replies are written
+	v.complete(&j.done)
+	clear(j.pieces)
+	j.In, j.data = nil, nil
 	jobs.Put(j)
 }
 
-// readPieces makes one call, and marks the pieces that it did not get intact.
-func (v *Volume) readPieces(disk slot.DiskID, j *readJob) {
-	spans := command.Spans(j.Body[:0])
-	for _, p := range j.pieces {
-		spans = spans.Add(slot.Span{Place: p.at, Count: p.count()})
-	}
-	data := j.pieces[0].data
-	if len(j.pieces) > 1 {
-		data = v.Get(j.slots * block.Size)
-		defer v.Put(data)
-	}
-	var got slot.Batch
-	up := v.Pool.Up(disk) // it may have fallen silent while these waited
-	if up {
-		var err error
-		got, err = v.Pool.Read(v.ctx, disk, spans, data, &j.Exchange)
-		up = err == nil
-	}
+// check moves intact pieces to their places, and marks the others as failed.
+func (j *readJob) check(got slot.Batch, answered bool) {
 	j.failed = j.failed[:0]
 	next := 0
 	for _, p := range j.pieces {
-		intact := up
+		intact := answered
 		for i := 0; intact && i < p.count(); i++ {
 			intact = got.Valid(next+i, p.at.Plus(i)) && holds(got.Tag(next+i), p.first+int64(i))
 		}

@@ -71,8 +71,9 @@ func (v *Volume) Submit(requests []*block.Request) {
 		}
 		done.note(r, err)
 	}
-	v.startReadersLocked()
+	due := v.takeReadsLocked(make([]*readJob, 0, manyCalls))
 	v.mu.Unlock()
+	v.launchReads(due)
 	if logged {
 		v.log.wake.Raise()
 	}

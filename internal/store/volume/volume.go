@@ -62,7 +62,8 @@ type Volume struct {
 	ctx     context.Context
 	fail    context.CancelCauseFunc
 	running wait.Crew
-	closing wait.Places // a lock
+	reading sync.WaitGroup // calls for reads, which may have no goroutine
+	closing wait.Places    // a lock
 
 	log     *log
 	tidier  *tidier
@@ -178,6 +179,7 @@ func (v *Volume) end(ctx context.Context) {
 	v.mu.Lock() // so that no Submit is half-way to starting a goroutine
 	v.fail(block.ErrClosed)
 	v.mu.Unlock()
+	v.reading.Wait()
 	v.running.Close()
 	if v.writer != nil {
 		v.writer.Release(ctx)

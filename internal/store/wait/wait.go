@@ -46,5 +46,15 @@ func (p Places) Take(ctx context.Context) error {
 	}
 }
 
+// Try takes a place if one is free.
+func (p Places) Try() bool {
+	select {
+	case p <- struct{}{}:
+		return true
+	default:
+		return false
+	}
+}
+
 // Leave gives a place back.
 func (p Places) Leave() { <-p }
