@@ -54,4 +54,5 @@ func TestInGuest(t *testing.T) {
 			}
 		})
 	}
+	t.Run("store", func(t *testing.T) { storeInGuest(t, rxe) })
 }

@@ -1,15 +1,17 @@
-//go:build linux
+//go:build linux && !noibv
 
-package store_test
+package ibv_test
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
 )
 
-// ext4Script connects afresh before it checks, so that nothing comes from the guest's cache.
+// ext4Script has Linux make and check a file system through its own NBD driver. It
+// connects afresh before it checks, so that nothing comes from the guest's cache.
 const ext4Script = `connect() { nbd-client -N disk -C 2 "$1" 10809 /dev/nbd0; }
 modprobe -a nbd crc32c_generic ext4 || modprobe -a nbd ext4
 mkdir /run/disk
@@ -31,11 +33,41 @@ md5sum -c /run/sums
 umount /run/disk
 nbd-client -d /dev/nbd0`
 
-// guest has Linux, under QEMU, make and check a file system through its own NBD driver.
-func guest(t *testing.T) {
-	testenv.Tools(t, "nbd-client", "mkfs.ext4", "e2fsck")
-	rxe := lab.NewRXE(t, lab.RXEConfig{})
-	host := rxe.Host.IPv4.String()
-	rxe.Host.WithLimit(2*patience).Start(t, append(devCommand(shortDir(t)), "--nbd", host+":10809")...).AwaitOutput(t, "nbd://")
-	wantAll(t, rxe.Guest.WithLimit(patience).Run(t, "sh", "-exc", ext4Script, "sh", host), "/run/disk/1: OK", "/run/disk/4: OK")
+// storeOnNICScript runs a cluster in the guest. It copies until a round sends
+// next to nothing by TCP, which leaves only the NIC for the front and back ends.
+const storeOnNICScript = `cd /run/tmp
+cp "$1" farstore
+./farstore dev --dir cluster --nbd unix:nbd --volume disk:2MiB --device ibv:rxe0 --io-timeout 5m >uri &
+until [ -s uri ]; do kill -0 $!; sleep 0.5; done
+tcp() { cat /sys/class/net/lo/statistics/rx_bytes; }
+sent=1000000
+while [ $sent -gt 200000 ]; do
+	before=$(tcp)
+	for size in 16384 1048576; do
+		head -c 2M /dev/urandom >in
+		nbdcopy --request-size=$size in "$(cat uri)"
+		nbdcopy --request-size=$size "$(cat uri)" - | cmp in
+	done
+	sent=$(($(tcp) - before))
+done
+kill $!
+wait $!`
+
+func storeInGuest(t *testing.T, rxe *lab.RXE) {
+	testenv.Tools(t, "nbd-client", "mkfs.ext4", "e2fsck", "nbdcopy")
+	farstore := lab.Build(t, "./cmd/farstore")
+	run := func(t *testing.T, script, argument string, want ...string) {
+		output := rxe.Guest.WithLimit(jobLimit).Run(t, "sh", "-exc", script, "sh", argument)
+		for _, text := range want {
+			if !strings.Contains(output, text) {
+				t.Errorf("no %q in: %s", text, output)
+			}
+		}
+	}
+	t.Run("ext4", func(t *testing.T) {
+		host := rxe.Host.IPv4.String()
+		rxe.Host.WithLimit(jobLimit).Start(t, farstore, "dev", "--dir", t.TempDir(), "--nbd", host+":10809", "--volume", "disk:64MiB").AwaitOutput(t, "nbd://")
+		run(t, ext4Script, host, "/run/disk/1: OK", "/run/disk/4: OK")
+	})
+	t.Run("ibv", func(t *testing.T) { run(t, storeOnNICScript, farstore, "device=ibv:rxe0") })
 }

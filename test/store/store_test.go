@@ -35,7 +35,12 @@ func TestFarstore(t *testing.T) {
 		run  func(*testing.T)
 	}{
 		{"three_machines", threeMachines},
-		{"guest", guest},
+		{"failover", failover},
+		{"limited_device", limitedDevice},
+		{"on_shm", travelsBy("")},
+		{"on_tcp", travelsBy("front/tcp back/tcp", "--transport", "tcp")},
+		{"malformed_requests", malformedRequests},
+		{"tls", overTLS},
 		{"tools", tools},
 		{"udp_blocked", udpBlocked},
 		{"kill_each_node", killEachNode},
