@@ -5,9 +5,11 @@ package main
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"os/exec"
@@ -20,25 +22,46 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// An nbdServer serves one volume on a loopback port, with its data in dir.
+// Reads have a volume to themselves, so that every round finds it as it was filled.
+const readVolume, writtenVolume = "read", "written"
+
+// An nbdServer serves both volumes on a loopback port. It starts when first
+// used, and stays for the later rounds, since filling it takes long.
 type nbdServer struct {
 	size    int64
-	command func(ctx context.Context, e *env, dir, port string) (*exec.Cmd, error)
+	command func(e *env, port string) (*exec.Cmd, error)
+
+	dir, address string
+	janitor      io.WriteCloser
+	cmd          *exec.Cmd
+	exited       chan struct{}
+	filled       map[string]bool
+	figures      map[string]float64 // the latest, by job
 }
 
-func farstoreDev(size int64, flags string) nbdServer {
-	return nbdServer{size, func(ctx context.Context, e *env, dir, port string) (*exec.Cmd, error) {
-		args := []string{"dev", "--dir", dir, "--nbd", "127.0.0.1:" + port, "--volume", fmt.Sprint("disk:", size)}
-		return e.command(ctx, "farstore", append(args, strings.Fields(flags)...)...), nil
-	}}
+func farstoreDev(size int64, flags string) *nbdServer {
+	s := &nbdServer{size: size}
+	s.command = func(e *env, port string) (*exec.Cmd, error) {
+		args := append([]string{"dev", "--dir", s.dir, "--nbd", "127.0.0.1:" + port}, strings.Fields(flags)...)
+		if len(s.filled) == 0 { // later starts attach a volume only when it is opened
+			args = append(args, "--volume", fmt.Sprint(readVolume, ":", size), "--volume", fmt.Sprint(writtenVolume, ":", size))
+		}
+		return e.command(context.Background(), "farstore", args...), nil
+	}
+	return s
 }
 
-func nbdkit(size int64) nbdServer {
-	return nbdServer{size, func(ctx context.Context, _ *env, dir, port string) (*exec.Cmd, error) {
-		file := filepath.Join(dir, "disk")
-		err := errors.Join(installed("nbdkit"), os.WriteFile(file, nil, 0o600), os.Truncate(file, size))
-		return exec.CommandContext(ctx, "nbdkit", "--foreground", "--ipaddr", "127.0.0.1", "--port", port, "file", file), err
-	}}
+func nbdkit(size int64) *nbdServer {
+	s := &nbdServer{size: size}
+	s.command = func(_ *env, port string) (*exec.Cmd, error) {
+		err := installed("nbdkit")
+		for _, name := range []string{readVolume, writtenVolume} {
+			file := filepath.Join(s.dir, name)
+			err = errors.Join(err, os.WriteFile(file, nil, 0o600), os.Truncate(file, size))
+		}
+		return exec.Command("nbdkit", "--foreground", "--ipaddr", "127.0.0.1", "--port", port, "file", "dir="+s.dir), err
+	}
+	return s
 }
 
 func installed(program string) error {
@@ -48,84 +71,140 @@ func installed(program string) error {
 	return nil
 }
 
-type running struct {
-	nbdServer
-	dir, address string
-	cmd          *exec.Cmd
-	log          bytes.Buffer
-	exited       chan struct{}
-}
+// janitorScript is told the server's ID, or an empty line while there is none. It
+// acts when its input ends, as it does however this program ends.
+const janitorScript = `while read -r line; do server=$line; done
+if [ -n "$server" ] && kill "$server"; then sleep 2; fi
+rm -rf "$0"`
 
-// prefilled measures a fresh server whose volume has been written once, and flushed.
-func (server nbdServer) prefilled(ctx context.Context, e *env, measure func(*running) (float64, error)) (figure float64, err error) {
-	if err := installed("fio"); err != nil {
-		return 0, err
-	}
-	s := &running{nbdServer: server}
+func (s *nbdServer) makeDir(e *env) (err error) {
 	// Beside the programs, since the temporary folder may be in memory, where a sync is free.
 	if s.dir, err = os.MkdirTemp(e.bin, "store"); err != nil {
-		return 0, err
+		return err
 	}
-	defer os.RemoveAll(s.dir)
-	if err = s.start(ctx, e); err == nil {
-		_, err = s.fio(ctx, "--rw=write --bs=1m --iodepth=4 --end_fsync=1", 0)
+	s.filled, s.figures = map[string]bool{}, map[string]float64{}
+	janitor := exec.Command("sh", "-c", janitorScript, s.dir)
+	janitor.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	if s.janitor, err = janitor.StdinPipe(); err != nil {
+		return err
+	}
+	return janitor.Start()
+}
+
+func (s *nbdServer) remove() {
+	if s.stop(); s.janitor != nil {
+		os.RemoveAll(s.dir) // now, rather than during the next measurement
+		s.janitor.Close()
+	}
+}
+
+// fill sees that the server runs, and that the volume has been written once and flushed.
+func (s *nbdServer) fill(ctx context.Context, e *env, volume string) error {
+	err := installed("fio")
+	if err == nil && s.janitor == nil {
+		err = s.makeDir(e)
+	}
+	if err == nil && s.cmd == nil {
+		err = s.start(ctx, e)
+	}
+	if err == nil && !s.filled[volume] {
+		_, err = s.fio(ctx, volume, "--rw=write --bs=1m --iodepth=4 --end_fsync=1", 0)
+		s.filled[volume] = err == nil
 	}
 	if err == nil {
-		figure, err = measure(s)
+		err = s.open(volume) // so that no measurement includes an attach
 	}
-	if s.stop(); err != nil {
-		return 0, fmt.Errorf("%w\n%s", err, &s.log)
-	}
-	return figure, nil
+	return err
 }
 
 // start returns when the server has sent its greeting.
-func (s *running) start(ctx context.Context, e *env) error {
+func (s *nbdServer) start(ctx context.Context, e *env) error {
 	free, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return err
 	}
 	s.address = free.Addr().String()
 	free.Close()
-	cmd, err := s.command(ctx, e, s.dir, strings.TrimPrefix(s.address, "127.0.0.1:"))
+	cmd, err := s.command(e, strings.TrimPrefix(s.address, "127.0.0.1:"))
 	if err != nil {
 		return err
 	}
-	cmd.Stderr = &s.log
+	log, err := os.Create(filepath.Join(s.dir, "log"))
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+	cmd.Stderr = log
 	if err := cmd.Start(); err != nil {
 		return err
 	}
+	fmt.Fprintln(s.janitor, cmd.Process.Pid)
 	exited := make(chan struct{})
 	s.cmd, s.exited = cmd, exited
-	go func() { _ = cmd.Wait(); close(exited) }() // its log says more than its status
-	for !greets(s.address) {
+	go func() {
+		_ = cmd.Wait() // its log says more than its status
+		fmt.Fprintln(s.janitor)
+		close(exited)
+	}()
+	for s.exchange(nil, 1) != nil {
 		select {
 		case <-exited:
-			return fmt.Errorf("%v ended", cmd)
-		case <-time.After(2 * time.Millisecond):
+			return s.withLog(fmt.Errorf("%v ended", cmd))
+		case <-ctx.Done():
+			return s.withLog(ctx.Err())
+		case <-time.After(10 * time.Millisecond):
 		}
 	}
 	return nil
 }
 
-func greets(address string) bool {
-	conn, err := net.Dial("tcp", address)
-	if err != nil {
-		return false
-	}
-	defer conn.Close()
-	_, err = conn.Read(make([]byte, 64))
-	return err == nil
+func (s *nbdServer) withLog(err error) error {
+	log, _ := os.ReadFile(filepath.Join(s.dir, "log"))
+	return fmt.Errorf("%w\n%s", err, log)
 }
 
-func (s *running) stop() {
+// exchange sends a request on a new connection, and waits for so many bytes.
+func (s *nbdServer) exchange(request []byte, want int) error {
+	conn, err := net.Dial("tcp", s.address)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(time.Minute)) // a failure shows in the read, as does one of the write
+	_, _ = conn.Write(request)
+	_, err = io.ReadFull(conn, make([]byte, want))
+	return err
+}
+
+// open does NBD's shortest handshake.
+func (s *nbdServer) open(volume string) error {
+	const greeting, export = 18, 10
+	flagsAndOption := []byte("\x00\x00\x00\x03IHAVEOPT\x00\x00\x00\x01")
+	return s.exchange(append(binary.BigEndian.AppendUint32(flagsAndOption, uint32(len(volume))), volume...), greeting+export)
+}
+
+func (s *nbdServer) stop() {
 	if s.cmd != nil {
 		_ = s.cmd.Process.Signal(syscall.SIGTERM) // it may have ended
 		<-s.exited
+		s.cmd = nil
 	}
 }
 
-func (s *running) nodePID(node int) (int, error) {
+// settle waits until the server has nothing left to do, such as collecting
+// garbage, so that it takes nothing from the next measurement.
+func (s *nbdServer) settle(ctx context.Context) error {
+	const step = 50 * time.Millisecond
+	for ctx.Err() == nil {
+		before := s.cpu()
+		if time.Sleep(step); s.cpu()-before < step/20 {
+			return nil
+		}
+	}
+	return ctx.Err()
+}
+
+func (s *nbdServer) nodePID(node int) (int, error) {
 	text, err := os.ReadFile(fmt.Sprintf("%s/node%d/pid", s.dir, node))
 	if err != nil {
 		return 0, err
@@ -134,7 +213,7 @@ func (s *running) nodePID(node int) (int, error) {
 }
 
 // cpu returns the processor time of the server and its nodes so far.
-func (s *running) cpu() (total time.Duration) {
+func (s *nbdServer) cpu() (total time.Duration) {
 	pid, err := s.cmd.Process.Pid, error(nil)
 	for node := 1; err == nil; node++ {
 		const schedulerClock = 2 // with the complement of a PID, as clock_getcpuclockid makes it
@@ -158,8 +237,8 @@ type fioResult struct {
 }
 
 // fio runs a job for a time, or with no time over the volume once. Any failed I/O is an error.
-func (s *running) fio(ctx context.Context, job string, length time.Duration) (fioResult, error) {
-	args := fmt.Sprintf("--name=bench --ioengine=nbd --uri=nbd://%s --size=%d --output-format=json %s", s.address, s.size, job)
+func (s *nbdServer) fio(ctx context.Context, volume, job string, length time.Duration) (fioResult, error) {
+	args := fmt.Sprintf("--name=bench --ioengine=nbd --uri=nbd://%s/%s --size=%d --output-format=json %s", s.address, volume, s.size, job)
 	if length > 0 {
 		args += fmt.Sprintf(" --time_based --runtime=%dms", length.Milliseconds())
 	}
@@ -167,7 +246,7 @@ func (s *running) fio(ctx context.Context, job string, length time.Duration) (fi
 	stdout, err := output(exec.CommandContext(ctx, "fio", strings.Fields(args)...))
 	spent := s.cpu() - before
 	if err != nil {
-		return fioResult{}, err
+		return fioResult{}, s.withLog(err)
 	}
 	var report struct{ Jobs []fioResult }
 	_, object, _ := strings.Cut(stdout, "{") // the engine prints a line first
@@ -175,5 +254,5 @@ func (s *running) fio(ctx context.Context, job string, length time.Duration) (fi
 		return fioResult{}, fmt.Errorf("no result in fio's output, %q", stdout)
 	}
 	report.Jobs[0].serverCPU = spent
-	return report.Jobs[0], nil
+	return report.Jobs[0], s.settle(ctx)
 }
