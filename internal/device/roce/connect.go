@@ -114,9 +114,9 @@ func (d *Device) closeConnections() {
 	}
 }
 
-// failDialsLocked ends the dials and look-ups that still wait for peer.
-func (d *Device) failDialsLocked(peer netip.AddrPort, err error) {
-	d.abortLocked(err, func(c *cm.Conn) bool { return awaitsPeer(c, peer) })
+// failDialsLocked ends the dials and look-ups that still wait for a service of peer.
+func (d *Device) failDialsLocked(peer netip.AddrPort, service wire.CMServiceID, err error) {
+	d.abortLocked(err, func(c *cm.Conn) bool { return awaitsPeer(c, peer) && c.Service == service })
 }
 
 // failDialLocked ends the one that has this communication ID.

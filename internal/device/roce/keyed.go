@@ -2,7 +2,6 @@ package roce
 
 import (
 	"errors"
-	"net/netip"
 	"slices"
 
 	"github.com/farwire/farwire/internal/cm"
@@ -104,20 +103,25 @@ func (d *Device) drainTunnelLocked() {
 		if data, path, ok := d.tunnel.PollTransmit(d.sealed[:0]); ok {
 			d.sendOneLocked(data, path)
 		} else if failure, ok := d.tunnel.PollFailure(); ok {
-			d.failKeyExchangeLocked(failure.Remote, failure.Err)
+			d.failKeyExchangeLocked(failure)
 		} else {
 			return
 		}
 	}
 }
 
-func (d *Device) failKeyExchangeLocked(peer netip.AddrPort, cause error) {
+// failKeyExchangeLocked ends only the dials that needed this exchange. Those to
+// other services may be for other devices on the peer's port.
+func (d *Device) failKeyExchangeLocked(failure secure.Failure) {
+	peer, cause := failure.Remote, failure.Err
 	d.log.Debug("the key exchange failed", "peer", peer, "cause", cause)
 	kind := rdma.ErrAuth
 	if errors.Is(cause, secure.ErrNoAnswer) {
 		kind = rdma.ErrUnreachable
 	}
-	d.failDialsLocked(peer, rdma.Errorf(kind, "%v: %w", peer, cause))
+	if failure.Route.ByService {
+		d.failDialsLocked(peer, wire.CMServiceID(failure.Route.Service), rdma.Errorf(kind, "%v: %w", peer, cause))
+	}
 }
 
 func (d *Device) addTunnelCountersLocked(counts map[string]uint64) {
