@@ -1,12 +1,9 @@
 package roce
 
 import (
-	"errors"
-	"os"
-	"unsafe"
-
 	"golang.org/x/sys/unix"
 
+	"github.com/farwire/farwire/internal/pages"
 	"github.com/farwire/farwire/internal/rdma"
 )
 
@@ -25,24 +22,4 @@ func allocate(size int) (buf []byte, free func() error, err error) {
 	return buf, func() error { return unix.Munmap(buf) }, nil
 }
 
-// probeMemory reports whether data is mapped, and writable if need be, without
-// risking a fault.
-func probeMemory(data []byte, write bool) bool {
-	advice := unix.MADV_POPULATE_READ
-	if write {
-		advice = unix.MADV_POPULATE_WRITE
-	}
-	start := uintptr(unsafe.Pointer(unsafe.SliceData(data)))
-	into := start % uintptr(os.Getpagesize())
-	_, _, errno := unix.Syscall(unix.SYS_MADVISE, start-into, into+uintptr(len(data)), uintptr(advice))
-	if errors.Is(errno, unix.EINVAL) && !canPopulate() {
-		// Before Linux 5.14 we can tell only whether it is mapped.
-		_, _, errno = unix.Syscall(unix.SYS_MADVISE, start-into, into+uintptr(len(data)), unix.MADV_WILLNEED)
-	}
-	return errno == 0
-}
-
-func canPopulate() bool {
-	_, _, errno := unix.Syscall(unix.SYS_MADVISE, 0, 0, unix.MADV_POPULATE_READ)
-	return errno == 0
-}
+var probeMemory = pages.Probe
