@@ -26,7 +26,7 @@ func newScrubCommand() *cobra.Command {
 		Use:   "scrub",
 		Short: "Check every copy now, and mend what is damaged",
 		Long: `Have every running node check all its data, and wait for them. Nodes also do this
-by themselves. The exit status is 1 if a block is damaged in every copy.`,
+by themselves. The exit status is 1 if some damage cannot be mended.`,
 		Args: cobra.NoArgs,
 	}
 	asJSON := cli.JSONFlag(cmd.Flags())
@@ -68,6 +68,8 @@ func scrub(ctx context.Context, c *client) (result scrubResult, err error) {
 			case !waiting:
 			case n.State == status.Down || n.State == status.Failed:
 				return result, fmt.Errorf("node %s is %s, with its scrub unfinished", n.Name, n.State)
+			case n.Scrubs >= number && n.ScrubFailure != "":
+				return result, fmt.Errorf("node %s has damage that it cannot mend yet, and will go on trying: %s", n.Name, n.ScrubFailure)
 			case n.Scrubs >= number:
 				result.Mended, result.Lost = result.Mended+n.MendedBlocks, max(result.Lost, n.LostBlocks)
 				delete(asked, n.Disk)

@@ -67,7 +67,7 @@ func printSummary(t *table, s status.Cluster) {
 func printNodes(t *table, s status.Cluster) {
 	t.row("NODE", "STATE", "DOMAIN", "ADDRESS", "EXTENTS", "USED", "FREE", "NOTE")
 	for _, n := range s.Nodes {
-		notes := []string{n.Cause}
+		notes := []string{n.Cause, n.ScrubFailure}
 		if n.Full {
 			notes = append(notes, "full.")
 		}

@@ -203,4 +203,6 @@ type Health struct {
 	MendedBlocks  int64 `json:"mended_blocks"`
 	LostBlocks    int64 `json:"lost_blocks"` // damaged in every copy, when last looked at
 	Scrubs        int   `json:"scrubs"`      // how many of those asked for are done
+	// ScrubFailure is why the last could not mend all that it found. It goes on trying.
+	ScrubFailure string `json:"scrub_failure,omitzero"`
 }

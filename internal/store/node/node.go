@@ -59,9 +59,10 @@ type Node struct {
 
 	read, written, rebuilt, scrubbed, mended atomic.Int64
 
-	mu     sync.Mutex
-	lost   map[slot.ExtentID]int
-	scrubs int
+	mu           sync.Mutex
+	lost         map[slot.ExtentID]int
+	scrubs       int
+	scrubFailure string
 }
 
 // Open takes the directory. The node serves calls from then until Close.
@@ -183,7 +184,7 @@ func (n *Node) Health() command.Health {
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	h.Scrubs = n.scrubs
+	h.Scrubs, h.ScrubFailure = n.scrubs, n.scrubFailure
 	for _, slots := range n.lost {
 		h.LostBlocks += int64(slots)
 	}

@@ -115,6 +115,18 @@ func timeFor(slots int, rate int64) time.Duration {
 	return time.Duration(int64(slots) * block.Size * int64(time.Second) / rate)
 }
 
+// sources leaves out the disks that have been replaced. A slot that only they
+// had, even one of garbage, would keep the copy from ever being counted.
+func (n *Node) sources(e meta.Extent) (disks []slot.DiskID) {
+	n.DB.View(func(s *meta.State) {
+		disks = slices.DeleteFunc(without(e.Replicas, n.ID()), func(id slot.DiskID) bool { return !s.Live[id] && s.Replaced(id) })
+	})
+	if len(disks) == 0 && slices.Contains(e.Filling, n.ID()) {
+		return e.Replicas // a copy of nothing must not count
+	}
+	return disks
+}
+
 // pacer says how long a chunk should take, given its slots read and fetched.
 type pacer func(read, fetched int) time.Duration
 
@@ -141,7 +153,7 @@ func (n *Node) mend(ctx context.Context, e meta.Extent, slots int, pace pacer) (
 		}
 		return n.disk.Mend(at, b)
 	}
-	sources, lost := without(e.Replicas, n.ID()), 0
+	sources, lost := n.sources(e), 0
 	for span := range peers.Chunks(e.ID, 0, slots) {
 		start, b := time.Now(), all.Slice(0, span.Count)
 		if err := n.disk.Read(span.Place, b, true); err != nil {

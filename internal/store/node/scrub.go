@@ -39,12 +39,14 @@ func (s *scrubber) save() { _ = disk.WriteNote(s.node.Dir, scrubNote, s) }
 
 func (s *scrubber) pass(ctx context.Context) (_ time.Duration, failure error) {
 	n := s.node
+	record, _ := n.DB.Disk(n.ID())
 	defer func() {
 		n.mu.Lock()
 		defer n.mu.Unlock()
-		n.scrubs = s.Done
+		if n.scrubs, n.scrubFailure = s.Done, ""; failure != nil {
+			n.scrubs, n.scrubFailure = record.Scrubs, failure.Error()
+		}
 	}()
-	record, _ := n.DB.Disk(n.ID())
 	left := n.ScrubEvery - time.Since(s.Finished)
 	if s.After == 0 && left > 0 && record.Scrubs == s.Done || n.disk.Err() != nil {
 		return left, nil

@@ -332,3 +332,27 @@ func TestOneBadBlockInTheLastCopyDoesNotStopTheRestBeingRebuilt(t *testing.T) {
 		a.takeOver("b")
 	})
 }
+
+func TestDamageThatOnlyALostDiskCouldMendIsReportedAndThenPassedOver(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		a, _, name := sealed(c)
+		c.kill(c.nodes[2])
+		for _, m := range c.nodes[:2] {
+			m.drive.rot(name, 7*slot.Size+100)
+		}
+		c.must(c.admin.DB.ChangeDisk(c.Context(), c.nodes[0].current().ID(), func(d *meta.Disk) { d.Scrubs++ }))
+		s := c.eventually("the scrub is answered", func(s status.Cluster) bool { return s.Nodes[0].Scrubs == 1 })
+		if n := s.Nodes[0]; !strings.Contains(n.ScrubFailure, "node2: connection refused") || n.LostBlocks != 0 {
+			c.Errorf("while the disk may come back: %+v", n)
+		}
+		c.wipe(c.nodes[2])
+		c.eventually("the rest has three copies", func(s status.Cluster) bool {
+			return len(s.Nodes) == 3 && s.DegradedExtents == 0 && s.Nodes[0].LostBlocks == 1 && s.Nodes[0].ScrubFailure == ""
+		})
+		if _, err := a.read(7); !errors.Is(err, peers.ErrDamaged) {
+			c.Errorf("the lost block gave %v", err)
+		}
+		delete(a.want, 7)
+		a.verify()
+	})
+}

@@ -260,7 +260,7 @@ func (m *summary) addNodes() {
 		case d.Draining:
 			n.State = Draining
 		}
-		if n.State == Failed || n.State == Down || n.Full || n.LostBlocks > 0 {
+		if n.State == Failed || n.State == Down || n.Full || n.LostBlocks > 0 || n.ScrubFailure != "" {
 			m.worsen(Degraded)
 		}
 		m.Nodes = append(m.Nodes, n)
