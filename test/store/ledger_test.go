@@ -11,6 +11,7 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -35,7 +36,7 @@ func openDisk(t *testing.T, socket string) disk {
 	return d
 }
 
-const read, write = 0, 1
+const read, write, trim = 0, 1, 4
 
 func (d disk) send(command uint32, offset int, data []byte) error {
 	b := be.AppendUint64(be.AppendUint32(be.AppendUint32(nil, 0x25609513), command), 0)
@@ -53,7 +54,7 @@ func (d disk) receive(data []byte) error {
 		return err
 	}
 	if errno := be.Uint32(reply[4:]); errno != 0 {
-		return fmt.Errorf("NBD error %d", errno)
+		return fmt.Errorf("NBD: %w", syscall.Errno(errno))
 	}
 	_, err := io.ReadFull(d, data)
 	return err
@@ -63,7 +64,7 @@ func (d disk) do(command uint32, offset int, data []byte) error {
 	if err := d.send(command, offset, data); err != nil {
 		return err
 	}
-	if command == write {
+	if command != read {
 		data = nil
 	}
 	return d.receive(data)
@@ -80,9 +81,12 @@ const (
 type ledger struct {
 	sure, tried [writers * share]uint64
 	seed        uint64
+	pause       time.Duration // a writer's longest, which leaves other tests some processor
 }
 
-func newLedger(t *testing.T) *ledger { return &ledger{seed: testenv.Seed(t)} }
+func newLedger(t *testing.T) *ledger {
+	return &ledger{seed: testenv.Seed(t), pause: 10 * time.Millisecond}
+}
 
 func content(block int, version uint64) []byte {
 	if version == 0 {
@@ -155,7 +159,7 @@ func (l *ledger) start(t *testing.T, socket string) *load {
 					return
 				}
 				w.writes[i].Add(1)
-				time.Sleep(time.Duration(rng.IntN(4)) * time.Millisecond) // leaves the other tests some processor
+				time.Sleep(time.Duration(rng.Int64N(int64(l.pause))))
 			}
 		})
 	}

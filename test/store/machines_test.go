@@ -3,9 +3,11 @@
 package store_test
 
 import (
+	"flag"
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -13,6 +15,9 @@ import (
 	"github.com/farwire/farwire/internal/store/status"
 	"github.com/farwire/farwire/internal/testenv"
 )
+
+// The simulation has an outage of a minute. The default here outlasts every lease and timeout of etcd's client.
+var outage = flag.Duration("outage", 20*time.Second, "how long etcd is without a quorum")
 
 // site is three machines, each with a node and a member of etcd, and a fourth
 // that attaches. etcd demands TLS, and the store a key.
@@ -55,18 +60,25 @@ func newSite(t *testing.T) *site {
 }
 
 func (s *site) startEtcd(t *testing.T, i int) {
-	clients, peers := "https://"+address(i)+":2379", "http://"+address(i)+":2380"
-	members := fmt.Sprintf("%[1]s=http://%[1]s:2380,%[2]s=http://%[2]s:2380,%[3]s=http://%[3]s:2380", address(0), address(1), address(2))
+	clients, peers := "https://"+address(i)+":2379", "https://"+address(i)+":2380"
+	members := fmt.Sprintf("%[1]s=https://%[1]s:2380,%[2]s=https://%[2]s:2380,%[3]s=https://%[3]s:2380", address(0), address(1), address(2))
 	s.etcds[i] = s.machines[i].start(t, "etcd", "--name", address(i), "--data-dir", fmt.Sprint(s.dir, "/etcd", i),
 		"--listen-client-urls", clients, "--advertise-client-urls", clients,
 		"--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers, "--initial-cluster", members,
-		"--client-cert-auth", "--trusted-ca-file", s.dir+"/tls.pem", "--cert-file", s.dir+"/tls.pem", "--key-file", s.dir+"/tls.key")
+		"--client-cert-auth", "--trusted-ca-file", s.dir+"/tls.pem", "--cert-file", s.dir+"/tls.pem", "--key-file", s.dir+"/tls.key",
+		"--peer-client-cert-auth", "--peer-trusted-ca-file", s.dir+"/tls.pem", "--peer-cert-file", s.dir+"/tls.pem", "--peer-key-file", s.dir+"/tls.key")
+}
+
+// startNode gives the node so little room that extents are short, and are soon collected.
+func (s *site) startNode(t *testing.T, i int) {
+	s.nodes[i] = s.machines[i].start(t, s.command("node", "--dir", fmt.Sprint(s.dir, "/node", i), "--listen", address(i)+":7480",
+		"--capacity", "256MiB", "--metrics", metricsAddress)...)
 }
 
 func (s *site) startAll(t *testing.T) {
-	for i, m := range s.machines {
+	for i := range s.machines {
 		s.startEtcd(t, i)
-		s.nodes[i] = m.start(t, s.command("node", "--dir", fmt.Sprint(s.dir, "/node", i), "--listen", address(i)+":7480")...)
+		s.startNode(t, i)
 	}
 	s.compute.awaitStatus(t, s.flags, "three nodes", func(c status.Cluster) bool {
 		return len(c.Nodes) == 3 && !slices.ContainsFunc(c.Nodes, func(n status.Node) bool { return n.State != status.Up })
@@ -78,10 +90,10 @@ func (s *site) command(args ...string) []string {
 }
 
 // attach checks the volume, and returns its socket.
-func (s *site) attach(t *testing.T, name string) string {
+func (s *site) attach(t *testing.T, name string, flags ...string) string {
 	t.Helper()
 	socket := s.dir + "/" + name
-	s.attached = s.compute.start(t, s.command("attach", "disk", "--nbd", "unix:"+socket, "--io-timeout", patience.String())...)
+	s.attached = s.compute.start(t, append(s.command("attach", "disk", "--nbd", "unix:"+socket, "--io-timeout", patience.String()), flags...)...)
 	s.attached.awaitOutput(t, uriLine)
 	s.ledger.check(t, socket)
 	return socket
@@ -92,10 +104,14 @@ func threeMachines(t *testing.T) {
 	s.startAll(t)
 	s.compute.run(t, s.command("volume", "create", "disk", "64MiB")...)
 	w := s.ledger.start(t, s.attach(t, "first"))
+	s.refuseStrangers(t)
 	for _, fault := range []struct {
 		name  string
 		cause func(*testing.T, *load)
-	}{{"UDP is cut", s.cutUDP}, {"a machine is cut off", s.cutMachine}, {"etcd loses its quorum", s.loseQuorum}} {
+	}{
+		{"UDP is cut", s.cutUDP}, {"a machine is cut off", s.cutMachine},
+		{"the nodes restart in turn", s.restartNodes}, {"etcd loses its quorum", s.loseQuorum},
+	} {
 		t.Log(fault.name)
 		fault.cause(t, w)
 		w.progress(t)
@@ -130,9 +146,36 @@ func (s *site) cutMachine(t *testing.T, w *load) {
 	s.compute.awaitStatus(t, s.flags, "three copies of everything", healthy)
 }
 
+func (s *site) restartNodes(t *testing.T, w *load) {
+	for i, n := range s.nodes {
+		n.stop(t)
+		w.progress(t)
+		s.startNode(t, i)
+		s.nodes[i].awaitOutput(t, "node is up")
+	}
+}
+
+// refuseStrangers tries clients that lack something. Each takes seconds to give up.
+func (s *site) refuseStrangers(t *testing.T) {
+	var all sync.WaitGroup
+	for flags, want := range map[string]string{
+		"--key-file=" + newKey(t.TempDir()): "key",
+		"--etcd-ca=":                        "certificate signed by unknown authority",
+		"--etcd-cert= --etcd-key=":          "no answer",
+	} {
+		all.Go(func() {
+			report, complaint, _ := s.compute.try(t, append(s.command("status"), strings.Fields(flags)...)...)
+			if wantAll(t, report+complaint, want); strings.Contains(report, status.Healthy) {
+				t.Errorf("with %s: %s", flags, report)
+			}
+		})
+	}
+	all.Wait()
+}
+
 func (s *site) loseQuorum(t *testing.T, _ *load) {
 	kill(s.etcds[1:]...)
-	time.Sleep(time.Minute) // the outage itself: long enough for every lease and back-off to run out
+	time.Sleep(*outage)
 	s.startEtcd(t, 1)
 	s.startEtcd(t, 2)
 }

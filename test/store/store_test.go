@@ -45,6 +45,7 @@ func TestFarstore(t *testing.T) {
 		{"udp_blocked", udpBlocked},
 		{"kill_each_node", killEachNode},
 		{"kill_everything", killEverything},
+		{"full_disk", fullDisk},
 	} {
 		t.Run(scenario.name, func(t *testing.T) {
 			t.Parallel()
