@@ -170,7 +170,7 @@ func (r *run) fault() {
 	h := r.hosts[r.n(2)]
 	r.mu.Unlock()
 	span := r.duration([]time.Duration{time.Second, 4 * time.Second, 12 * time.Second}[r.n(3)])
-	kind := r.n(16)
+	kind := r.n(18)
 	r.log.Info("fault", "kind", kind, "node", m.name, "other", other.name, "host", h.machine, "span", span)
 	switch kind {
 	case 0, 1:
@@ -180,17 +180,7 @@ func (r *run) fault() {
 	case 3, 4:
 		h.kill()
 	case 5:
-		r.mu.Lock()
-		r.hosts[0].kill()
-		r.hosts[1].kill()
-		r.mu.Unlock()
-		for _, m := range r.nodes {
-			m.process.kill()
-		}
-		for _, m := range r.nodes {
-			r.crash(m)
-			r.start(m)
-		}
+		r.blackOut()
 	case 6:
 		r.net.cut(m.name, "", span)
 	case 7:
@@ -215,6 +205,44 @@ func (r *run) fault() {
 		r.net.set(func(n *network) { n.flaky = []int{0, 3, 20}[r.n(3)] })
 	case 15:
 		m.drive.set(func(d *drive) { d.syncTime = []time.Duration{1, 20, 150}[r.n(3)] * time.Millisecond })
+	case 16:
+		full := m.drive
+		full.set(func(d *drive) { d.taken += d.freeLocked() })
+		r.after(span, func() { full.set(func(d *drive) { d.taken = 0 }) })
+	case 17:
+		r.drain(m, span)
+	}
+}
+
+// after runs do after a while, or when the faults end.
+func (r *run) after(span time.Duration, do func()) {
+	r.running.Go(func() {
+		wait.For(r.ctx, span)
+		do()
+	})
+}
+
+func (r *run) blackOut() {
+	r.mu.Lock()
+	r.hosts[0].kill()
+	r.hosts[1].kill()
+	r.mu.Unlock()
+	for _, m := range r.nodes {
+		m.process.kill()
+	}
+	for _, m := range r.nodes {
+		r.crash(m)
+		r.start(m)
+	}
+}
+
+func (r *run) drain(m *machine, span time.Duration) {
+	if n := m.current(); n != nil {
+		set := func(draining bool) {
+			_ = r.admin.DB.ChangeDisk(r.Context(), n.ID(), func(d *meta.Disk) { d.Draining = draining }) // it may have been forgotten
+		}
+		set(true)
+		r.after(span, func() { set(false) })
 	}
 }
 
