@@ -68,6 +68,7 @@ type completionQueue struct {
 
 	polling  sync.Mutex
 	setAside []C.struct_ibv_wc // older than all that the verbs CQ holds
+	buffer   [pollBatch]verbs.Completion
 }
 
 func (cq *completionQueue) release() error {
@@ -157,9 +158,7 @@ func fw_req_notify_cq(c *C.struct_ibv_cq, solicitedOnly C.int) C.int {
 	return report("ibv_req_notify_cq", err)
 }
 
-type pollBuffer [64]verbs.Completion
-
-var pollBuffers = sync.Pool{New: func() any { return new(pollBuffer) }}
+const pollBatch = 16
 
 //export fw_poll_cq
 func fw_poll_cq(c *C.struct_ibv_cq, count C.int, wc *C.struct_ibv_wc) C.int {
@@ -192,9 +191,9 @@ func (cq *completionQueue) poll(out []C.struct_ibv_wc) (found int, err error) {
 	return found + n, err
 }
 
+// take needs the polling lock.
 func (cq *completionQueue) take(out []C.struct_ibv_wc) (found int, err error) {
-	buffer := pollBuffers.Get().(*pollBuffer)
-	defer pollBuffers.Put(buffer)
+	buffer := &cq.buffer
 	for n := len(buffer); n == len(buffer) && found < len(out) && err == nil; found += n {
 		n, err = cq.Poll(buffer[:min(len(out)-found, len(buffer))])
 		for i := range n {
@@ -208,7 +207,7 @@ func (cq *completionQueue) take(out []C.struct_ibv_wc) (found int, err error) {
 func (cq *completionQueue) purge(qpn uint32) {
 	cq.polling.Lock()
 	defer cq.polling.Unlock()
-	var some [len(pollBuffer{})]C.struct_ibv_wc
+	var some [pollBatch]C.struct_ibv_wc
 	// Other QPs may keep adding, so this stops at what the CQ can have held.
 	for n, left := len(some), int((*C.struct_ibv_cq)(cq.address).cqe); n == len(some) && left > 0; left -= n {
 		n, _ = cq.take(some[:]) // the program's next poll meets the same error
