@@ -6,6 +6,7 @@ package main
 import "C"
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -41,14 +42,19 @@ func (p placement) registerDurable(pd *verbs.PD) (*verbs.MR, error) {
 	if err := checkFileBacked(start, start+uint64(len(p.buf))); err != nil {
 		return nil, err
 	}
-	if p.base != 0 {
-		return nil, unsupported("IBV_ACCESS_FLUSH_PERSISTENT needs an iova of 0, or IBV_ACCESS_ZERO_BASED")
-	}
-	return pd.RegisterDurable(p.buf, p.access, verbs.Durability{Sync: func(offset, length int) error {
+	mr, err := pd.RegisterDurable(p.buf, p.access, verbs.Durability{Sync: func(offset, length int) error {
 		addr := start + uint64(offset)
 		inPage := addr % uint64(os.Getpagesize())
 		return unix.Msync(bytesAt(addr-inPage, length+int(inPage)), unix.MS_SYNC)
 	}})
+	if err != nil {
+		return nil, err
+	}
+	// That region's addresses start at zero.
+	if err := mr.Reregister(pd, p.buf, p.base, p.access); err != nil {
+		return nil, errors.Join(err, mr.Close())
+	}
+	return mr, nil
 }
 
 // checkFileBacked refuses mapped memory on which msync would succeed and save nothing.

@@ -192,6 +192,9 @@ func (r *region) move(spec *C.struct_fw_region) error {
 	if err != nil {
 		return err
 	}
+	if p.access&verbs.RemoteFlushPersistent != 0 {
+		return unsupported("IBV_ACCESS_FLUSH_PERSISTENT needs a fresh ibv_reg_mr, which checks the file")
+	}
 	if err := r.Reregister(pd.PD, p.buf, p.base, p.access); err != nil {
 		return err
 	}

@@ -27,10 +27,11 @@ func (p *pd) Close() error { return nil }
 
 // region is a memory region or window.
 type region struct {
-	device *Device
-	entry  *memory.Region
-	key    uint32
-	free   func() error // may be nil
+	device  *Device
+	entry   *memory.Region
+	key     uint32
+	free    func() error // may be nil
+	durable []byte       // the memory that it has a sync for
 }
 
 func (p *pd) addRegion(add func(keys *memory.Table) *memory.Region) *region {
@@ -61,6 +62,7 @@ func (p *pd) RegisterDurable(buf []byte, access rdma.Access, sync func(offset, l
 		entry.Owner = store
 		return entry
 	})
+	r.durable = buf
 	r.free = func() error { store.Wait(); return nil }
 	return r, nil
 }
@@ -101,7 +103,9 @@ func (r *region) Key() uint32 { return r.key }
 
 // Reregister implements device.Reregisterer.
 func (r *region) Reregister(to device.PD, buf []byte, base uint64, access rdma.Access) error {
-	if err := rdma.CheckVolatile(access); err != nil {
+	// A region's sync knows only the memory that it was given for.
+	synced := len(buf) > 0 && len(buf) == len(r.durable) && &buf[0] == &r.durable[0]
+	if err := rdma.CheckVolatile(access); err != nil && !synced {
 		return err
 	}
 	r.device.lock()

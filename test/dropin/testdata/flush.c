@@ -123,10 +123,10 @@ CASE(bad_flushes)
 CASE(persistent_flush_writes_the_file)
 {
 	char path[100], *file = map_file("/var/tmp", MAP_SHARED, path);
-	const uintptr_t iova = 0, offset = 5 * 4096 - 104; /* the Write straddles two pages */
+	const uintptr_t iova = (uintptr_t)file + 100, offset = 5 * 4096 - 104; /* the Write straddles two pages */
 
 	connect_pair(FLUSH_ACCESS);
-	struct ibv_mr *mr = ibv_reg_mr_iova(far.pd, file + 100, FILE_SIZE - 100, iova, ALL_ACCESS | FLUSH_ACCESS);
+	struct ibv_mr *mr = ibv_reg_mr(far.pd, file + 100, FILE_SIZE - 100, ALL_ACCESS | FLUSH_ACCESS);
 	CHECK(!unlink(path) && mr && !msync(file, FILE_SIZE, MS_SYNC));
 	for (int level = IBV_FLUSH_RANGE; level <= IBV_FLUSH_MR; level++) {
 		sprintf(near.data, "level %d", level);
@@ -134,6 +134,7 @@ CASE(persistent_flush_writes_the_file)
 		CHECK(FLUSH(mr, iova + offset, level ? 0 : 8, IBV_FLUSH_PERSISTENT, level) == IBV_WC_SUCCESS);
 		CHECK(!is_dirty(file) && !strcmp(file + 100 + offset, near.data));
 	}
+	FAILS_WITH(EOPNOTSUPP, ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, far.data, 1, 0));
 	CHECK(!ibv_dereg_mr(mr));
 }
 
