@@ -66,21 +66,8 @@ func (d *Device) publishStats(name string, hasPackets bool) {
 }
 
 func (qp *QP) report(cpu estats.CPU) estats.QP {
-	source, ok := qp.backend.(estats.Source)
-	if !ok {
-		source = unprobed{qp}
-	}
-	reading := source.Inspect()
+	reading := qp.backend.Inspect()
 	return reading.Report(cpu)
-}
-
-// unprobed is a QP whose back end tells no more than the seam demands.
-type unprobed struct{ *QP }
-
-func (u unprobed) Inspect() estats.Reading { return new(estats.Probe).Read(0, u) }
-
-func (u unprobed) Facts(rdma.Time) estats.Facts {
-	return estats.Facts{Number: u.Number(), Type: u.caps.Type, Attr: u.backend.Attr(), Stats: u.backend.Stats(), Err: u.Err()}
 }
 
 func (d *Device) listQPs() (qps []*QP) {
@@ -101,21 +88,25 @@ func (d *Device) report(cpu estats.CPU, most int) (estats.Device, []estats.QP) {
 	}
 	report.Incidents, report.Spikes, report.Failures = m.Incidents()
 	var troubled, active, idle []estats.QP
-	for _, qp := range d.listQPs() {
-		r, list := qp.report(cpu), &idle
-		report.States[r.State]++
-		for _, finding := range r.Findings {
-			report.Causes[finding.Cause]++
+	report.Work = m.Work(func() (open estats.Work) {
+		for _, qp := range d.listQPs() {
+			r, list := qp.report(cpu), &idle
+			open = open.Plus(r.Work)
+			report.States[r.State]++
+			for _, finding := range r.Findings {
+				report.Causes[finding.Cause]++
+			}
+			if len(r.Findings) > 0 || r.Error != "" {
+				list = &troubled
+			} else if r.Active {
+				list = &active
+			}
+			if len(*list) < most {
+				*list = append(*list, r)
+			}
 		}
-		if len(r.Findings) > 0 || r.Error != "" {
-			list = &troubled
-		} else if r.Active {
-			list = &active
-		}
-		if len(*list) < most {
-			*list = append(*list, r)
-		}
-	}
+		return open
+	})
 	qps := slices.Concat(troubled, active, idle)
 	return report, qps[:min(len(qps), most)]
 }

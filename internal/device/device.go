@@ -151,6 +151,8 @@ type QP interface {
 	// Err returns why the QP entered StateError, or nil.
 	Err() error
 	Stats() rdma.QPStats
+	// Inspect reads the QP's probe.
+	Inspect() estats.Reading
 	// Close disconnects too. Outstanding requests make no completions.
 	Close() error
 }

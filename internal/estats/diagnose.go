@@ -133,8 +133,8 @@ func (e *evidence) losing() (evidence, fix string) {
 	case e.facts.SilentSince != 0 && silent >= time.Second:
 		return fmt.Sprintf("nothing has come from the peer for %s, with requests outstanding", Brief(silent)),
 			"check that the peer is running, and test the path with 'farwire doctor PEER'"
-	// A peer that is kept from running causes timeouts too, so it takes more of those.
-	case often(lost, 1000, e.packets), often(e.events[Timeout], 200, e.packets):
+	// Either end causes timeouts if it is kept from running, so it takes more of those.
+	case often(lost, 1000, e.packets), often(e.events[Timeout], 200, e.packets) && !e.cpu.short():
 		return fmt.Sprintf("%d losses and %d timeouts in %d packets over %s; %d packets were resent",
 			lost, e.events[Timeout], e.packets, Brief(e.over), e.events[Retransmit]), fix
 	}

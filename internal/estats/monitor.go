@@ -23,12 +23,16 @@ type Monitor struct {
 	now    func() rdma.Time
 	onNews func()
 	tap    atomic.Pointer[Tap]
+	thrift atomic.Uint32 // doublings of the interval between a QP's samples
 
 	mu               sync.Mutex
 	series           []*series
 	qpSeries         int // held by QPs
 	spikes, failures recorder
 	newsAt           rdma.Time
+	closed, reported Work
+	roundStart       rdma.Time
+	roundSamples     int
 }
 
 // maxQPSeries bounds the histograms of a device's QPs to 3 MiB.
@@ -53,6 +57,8 @@ func (m *Monitor) UseClock(now func() rdma.Time) {
 func (m *Monitor) add(own *[]*series, s *sample) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	_, now := s.ends()
+	m.paceLocked(now)
 	if !addTo(m.series, s) {
 		m.series = append(m.series, newSeries(s))
 	}
@@ -62,10 +68,51 @@ func (m *Monitor) add(own *[]*series, s *sample) {
 	}
 }
 
-func (m *Monitor) release(own []*series) {
+// Each QP is sampled every millisecond, or as much as 1,024 times less often if that
+// keeps the device to about roundSamples in each roundLength.
+const (
+	roundSamples, roundLength = 1024, 100 * time.Millisecond
+	maxThrift                 = 10
+)
+
+func (m *Monitor) interval() time.Duration { return time.Millisecond << m.thrift.Load() }
+
+func (m *Monitor) paceLocked(now rdma.Time) {
+	m.roundSamples++
+	switch thrift, age := m.thrift.Load(), now.Sub(m.roundStart); {
+	case m.roundSamples > roundSamples && age < roundLength:
+		m.thrift.Store(min(thrift+1, maxThrift))
+	case age >= roundLength:
+		if m.roundSamples < roundSamples/4 {
+			m.thrift.Store(max(thrift, 1) - 1)
+		}
+	default:
+		return
+	}
+	m.roundStart, m.roundSamples = now, 0
+}
+
+func (m *Monitor) release(own []*series, done Work) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.qpSeries -= len(own)
+	m.qpSeries, m.closed = m.qpSeries-len(own), m.closed.Plus(done)
+}
+
+// Work returns that of all the QPs that the device has had, given a way to add up the
+// open ones. No count ever falls, though a QP that closes meanwhile is missed.
+func (m *Monitor) Work(open func() Work) Work {
+	if m == nil {
+		return open()
+	}
+	m.mu.Lock()
+	w := m.closed
+	m.mu.Unlock()
+	w = w.Plus(open())
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	r := &m.reported
+	*r = Work{max(r.Requests, w.Requests), max(r.RequestBytes, w.RequestBytes), max(r.Receives, w.Receives), max(r.ReceiveBytes, w.ReceiveBytes)}
+	return *r
 }
 
 func (m *Monitor) notePeriod(now rdma.Time) {

@@ -9,8 +9,21 @@ import (
 
 // Traffic is what a QP has moved. Back ends add the packets themselves.
 type Traffic struct {
-	Requests, RequestBytes, Receives, ReceiveBytes         uint64
+	Work
 	PacketsSent, BytesSent, PacketsReceived, BytesReceived uint64
+}
+
+// Work counts requests posted and receives completed, and their payloads.
+type Work struct {
+	Requests     uint64 `json:"requests"`
+	RequestBytes uint64 `json:"request_bytes"`
+	Receives     uint64 `json:"receives"`
+	ReceiveBytes uint64 `json:"receive_bytes"`
+}
+
+// Plus returns the sum of two counts.
+func (w Work) Plus(x Work) Work {
+	return Work{w.Requests + x.Requests, w.RequestBytes + x.RequestBytes, w.Receives + x.Receives, w.ReceiveBytes + x.ReceiveBytes}
 }
 
 // Facts are what a back end knows about a QP. It leaves zero what it cannot tell.
@@ -28,9 +41,6 @@ type Facts struct {
 
 // Subject is the QP that a Probe is in. Its lock is held when it is called.
 type Subject interface{ Facts(now rdma.Time) Facts }
-
-// Source is a back end's QP, as seen from outside its lock.
-type Source interface{ Inspect() Reading }
 
 // Probe watches one QP. Only this much exists until the QP is used.
 type Probe struct {
@@ -99,7 +109,7 @@ func (p *Probe) Now() rdma.Time {
 // Reset is for a QP whose requests have gone without completing.
 func (p *Probe) Reset() {
 	if p.followed != 0 {
-		p.followed, p.sendDue, p.record.send.busy = 0, 0, false
+		p.unfollow()
 	}
 	if p.limit != Unlimited {
 		p.changeLimit(p.Now(), Unlimited)
@@ -107,10 +117,14 @@ func (p *Probe) Reset() {
 	p.leastRTT, p.periodRTT = 0, 0
 }
 
+func (p *Probe) unfollow() { p.followed, p.sendDue, p.record.send.busy = 0, p.Requests, false }
+
 // Close switches the probe off, and gives back its histograms.
 func (p *Probe) Close() {
 	if p.record != nil {
-		p.monitor.release(p.record.series)
+		p.monitor.release(p.record.series, p.Work)
+	} else if p.On() {
+		p.monitor.release(nil, p.Work)
 	}
 	*p = Probe{Traffic: p.Traffic}
 	p.Start(nil, nil)

@@ -42,6 +42,7 @@ type CPU struct {
 type Device struct {
 	ID        int               `json:"id"` // unique in its process
 	Name      string            `json:"name"`
+	Work      Work              `json:"work"`
 	Counters  map[string]uint64 `json:"counters"`
 	States    map[string]int    `json:"qp_states"` // counts all its QPs, listed or not
 	Causes    map[Cause]int     `json:"qp_findings,omitempty"`
@@ -79,6 +80,7 @@ type QP struct {
 	Findings  []Finding                `json:"findings"`
 
 	Facts  Facts `json:"-"`
+	Work   Work  `json:"-"` // zero once it is closed
 	Active bool  `json:"-"` // in the time that a diagnosis covers
 }
 
@@ -148,6 +150,9 @@ func (r *Reading) Report(cpu CPU) QP {
 	}
 	if f.Stats.Mode != rdma.ModeAuto {
 		qp.Mode = f.Stats.Mode.String()
+	}
+	if r.probe.On() {
+		qp.Work = r.probe.Work
 	}
 	if f.Err != nil {
 		qp.Error = f.Err.Error()

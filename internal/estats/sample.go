@@ -1,6 +1,7 @@
 package estats
 
 import (
+	"sync"
 	"time"
 
 	"github.com/farwire/farwire/internal/rdma"
@@ -39,10 +40,11 @@ func (s *sample) ends() (first, last rdma.Time) {
 	return first, last
 }
 
-// sampler times one request at a time, about once in samplePeriod.
+// sampler times one request at a time, about once in its monitor's interval.
 type sampler struct {
 	sample
 	busy    bool
+	suspect bool   // it was chosen for being held up, so it would skew a histogram
 	stride  uint32 // requests between samples
 	taken   uint32
 	began   rdma.Time
@@ -50,19 +52,18 @@ type sampler struct {
 }
 
 const (
-	samplePeriod = time.Millisecond
-	maxStride    = 4096
+	maxStride = 1 << 15
 	// Only a signalled request has all six times, so one is worth waiting for.
 	signalPatience = 128
 )
 
-func (s *sampler) begin(now rdma.Time, op rdma.Op, length uint32) {
-	if gap := now.Sub(s.began); gap < samplePeriod/2 {
+func (s *sampler) begin(now rdma.Time, interval time.Duration, op rdma.Op, length uint32) {
+	if gap := now.Sub(s.began); gap < interval/2 {
 		s.stride = min(2*s.stride+1, maxStride)
-	} else if gap > 2*samplePeriod {
-		s.stride = uint32(time.Duration(s.stride) * samplePeriod / gap)
+	} else if gap > 2*interval {
+		s.stride = uint32(time.Duration(s.stride) * interval / gap)
 	}
-	s.sample, s.busy, s.began = sample{op: op, length: length}, true, now
+	s.sample, s.busy, s.suspect, s.began = sample{op: op, length: length}, true, false, now
 }
 
 // skip varies the stride, so as not to fall in step with the program's own pattern.
@@ -94,8 +95,18 @@ func (p *Probe) follow(index uint64, wr *rdma.SendWR) {
 	}
 	now := p.Now()
 	s := &p.touch(now).send
-	s.begin(now, wr.Op, wr.Length)
+	s.begin(now, p.monitor.interval(), wr.Op, wr.Length)
 	s.at[posted], p.followed, p.sendDue = now, index+1, never
+}
+
+// Suspect follows a request that has been held up on the network since some time, so
+// that the flight recorder sees stalls that fall between samples.
+func (p *Probe) Suspect(index uint64, op rdma.Op, length uint32, since rdma.Time) {
+	if r := p.record; r != nil && !r.send.busy {
+		s := &r.send
+		s.sample, s.busy, s.suspect = sample{op: op, length: length}, true, true
+		s.at[Sent], p.followed, p.sendDue = since, index+1, never
+	}
 }
 
 // Followed returns the index of the request that is being timed, if there is one.
@@ -129,7 +140,9 @@ func (p *Probe) Complete(c *rdma.Completion, w *Watch) {
 		s.status = c.Status
 	}
 	if s.status == rdma.StatusSuccess { // any step that is missing was taken just now
-		p.Stamp(Taken, now)
+		if !s.suspect {
+			p.Stamp(Taken, now)
+		}
 		p.Stamp(Sent, now)
 		p.Stamp(Acked, now)
 	}
@@ -141,12 +154,27 @@ func (p *Probe) Complete(c *rdma.Completion, w *Watch) {
 	}
 }
 
-// Collect ends the followed request of a device that is seen only by polling it.
-func (p *Probe) Collect(status rdma.Status) {
+// Refuse undoes Post for requests that were not taken, the first with this index.
+func (p *Probe) Refuse(index uint64, wrs []rdma.SendWR) {
+	for i := range wrs {
+		p.Requests, p.RequestBytes = p.Requests-1, p.RequestBytes-uint64(wrs[i].Length)
+	}
+	if p.followed > index {
+		p.unfollow()
+	}
+}
+
+// CompleteOnNIC is Complete for hardware, which tells at most how long ago it made
+// the completion. All that it did before counts as the network's time.
+func (p *Probe) CompleteOnNIC(status rdma.Status, age time.Duration, ageKnown bool, w *Watch) {
 	s := &p.record.send
-	p.Stamp(polled, p.Now())
+	if ageKnown {
+		p.Stamp(Sent, 0)
+		p.Stamp(Acked, p.Now().Add(-age))
+		p.Stamp(Completed, 0)
+	}
 	s.status, p.followed = status, 0
-	p.finish(s)
+	w.add(p, s)
 }
 
 // Receive counts a receive, and reports whether to call TimeReceive.
@@ -157,11 +185,14 @@ func (p *Probe) Receive(length uint32) bool {
 }
 
 // TimeReceive times the wait of the newest completion in w's queue.
-func (p *Probe) TimeReceive(c *rdma.Completion, w *Watch) {
+func (p *Probe) TimeReceive(c *rdma.Completion, w *Watch) { p.TimeEarlierReceive(c, 0, w) }
+
+// TimeEarlierReceive is TimeReceive for a completion that was made some time ago.
+func (p *Probe) TimeEarlierReceive(c *rdma.Completion, age time.Duration, w *Watch) {
 	now := p.Now()
 	s := &p.touch(now).receive
-	s.begin(now, c.Op, c.Length)
-	s.at[Completed], p.receiveDue = now, never
+	s.begin(now, p.monitor.interval(), c.Op, c.Length)
+	s.at[Completed], p.receiveDue = now.Add(-age), never
 	w.add(p, s)
 }
 
@@ -174,13 +205,17 @@ const (
 func (p *Probe) finish(s *sampler) {
 	first, last := s.ends()
 	r, whole := p.touch(last), last.Sub(first)
-	p.monitor.add(&r.series, &s.sample)
-	if s.at[polled] != 0 && s.at[Completed] != 0 {
-		r.current.notePoll(s.at[polled].Sub(s.at[Completed]), s.at[Completed].Sub(first))
-	}
 	s.busy = false
 	if s.taken >= samplesBeforeSpikes && whole > max(spikeFactor*s.typical, spikeFloor) && s.status == rdma.StatusSuccess {
 		p.recordSpike(last, s)
+	}
+	if s.suspect {
+		p.sendDue = p.Requests // or a path that keeps losing would leave no turn for samples
+		return
+	}
+	p.monitor.add(&r.series, &s.sample)
+	if s.at[polled] != 0 && s.at[Completed] != 0 {
+		r.current.notePoll(s.at[polled].Sub(s.at[Completed]), s.at[Completed].Sub(first))
 	}
 	s.taken++
 	s.typical += (whole - s.typical) / time.Duration(min(s.taken, 8))
@@ -191,10 +226,12 @@ func (p *Probe) finish(s *sampler) {
 	}
 }
 
-// Watch follows samples through a CQ, under the lock of the CQ and its QPs.
+// Watch follows samples through a CQ, under the CQ's lock.
 type Watch struct {
 	// Added counts the completions that the queue has been given.
-	Added   uint64
+	Added uint64
+	// Guard is the lock of the newest completion's QP, unless the CQ's covers that.
+	Guard   sync.Locker
 	waiting rdma.Queue[watched]
 }
 
@@ -202,9 +239,10 @@ type watched struct {
 	position uint64 // counting from one
 	probe    *Probe
 	sampler  *sampler
+	guard    sync.Locker
 }
 
-func (w *Watch) add(p *Probe, s *sampler) { *w.waiting.Push() = watched{w.Added, p, s} }
+func (w *Watch) add(p *Probe, s *sampler) { *w.waiting.Push() = watched{w.Added, p, s, w.Guard} }
 
 // Polled says how many completions the program has taken in all.
 func (w *Watch) Polled(taken uint64) {
@@ -217,9 +255,18 @@ func (w *Watch) collect(taken uint64) {
 	for w.waiting.Len() > 0 && w.waiting.Front().position <= taken {
 		entry := *w.waiting.Front()
 		*w.waiting.Front() = watched{}
-		if w.waiting.Pop(); entry.probe.On() {
-			entry.sampler.at[polled] = entry.probe.Now()
-			entry.probe.finish(entry.sampler)
-		}
+		w.waiting.Pop()
+		entry.finish()
+	}
+}
+
+func (e watched) finish() {
+	if e.guard != nil {
+		e.guard.Lock()
+		defer e.guard.Unlock()
+	}
+	if e.probe.On() {
+		e.sampler.at[polled] = e.probe.Now()
+		e.probe.finish(e.sampler)
 	}
 }

@@ -18,6 +18,10 @@ var counterEvents = [counterCount]estats.Event{
 func (qp *QP) count(c Counter) {
 	qp.engine.Counters[c]++
 	qp.probe.Note(counterEvents[c], 1)
+	if (c == Timeouts || c == Probes || c == RNRReceived) && qp.sends.Len() > 0 && qp.sends.Head() < qp.sends.begun {
+		oldest := qp.sends.Front()
+		qp.probe.Suspect(qp.sends.Head(), oldest.op, oldest.length, qp.patience.since)
+	}
 }
 
 // Inspect returns a copy of all that is known about the QP.

@@ -199,10 +199,7 @@ func TestFlightRecorder(t *testing.T) {
 	if kept, _, _ := l.monitor.Incidents(); len(kept) != 0 {
 		t.Fatalf("a healthy run has incidents: %+v", kept)
 	}
-	l.depth = 0
-	l.run(time.Millisecond)
-	l.a.Inspect(l.now) // so that the next request is timed
-	l.loss, l.depth = 1, 1
+	l.loss = 1
 	l.run(20 * time.Millisecond)
 	l.loss = 0
 	l.run(100 * time.Millisecond)
@@ -213,7 +210,7 @@ func TestFlightRecorder(t *testing.T) {
 	if len(kept) != 2 || spikes != 1 || failures != 1 {
 		t.Fatalf("%d spikes and %d failures: %+v", spikes, failures, kept)
 	}
-	for i, want := range []string{"latency_spike Write of 64 bytes took 30.1 ms", "qp_error Write of 64 bytes on QP"} {
+	for i, want := range []string{"latency_spike Write of 64 bytes took 30.", "qp_error Write of 64 bytes on QP"} {
 		if got := kept[i].Kind + " " + kept[i].Reason; !strings.HasPrefix(got, want) || !strings.Contains(strings.Join(kept[i].Events, ""), "timeouts") {
 			t.Errorf("got %q after %q, want %q after timeouts", got, kept[i].Events, want)
 		}

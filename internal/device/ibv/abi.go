@@ -64,6 +64,15 @@ const (
 	wcChecksumOK     = 1 << 2 // IBV_WC_IP_CSUM_OK
 	wcHasInvalidated = 1 << 3 // IBV_WC_WITH_INV
 
+	// What a CQ of the extended kind is to give.
+	withLength  = 1 << 0 // IBV_WC_EX_WITH_BYTE_LEN
+	withImm     = 1 << 1 // IBV_WC_EX_WITH_IMM
+	withQPN     = 1 << 2 // IBV_WC_EX_WITH_QP_NUM
+	withFromQPN = 1 << 3 // IBV_WC_EX_WITH_SRC_QP
+	withFromLID = 1 << 4 // IBV_WC_EX_WITH_SLID
+	withTime    = 1 << 7 // IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
+	rawClock    = 1 << 0 // IBV_VALUES_MASK_RAW_CLOCK
+
 	eventCQError      = 0  // IBV_EVENT_CQ_ERR
 	eventQPFatal      = 1  // IBV_EVENT_QP_FATAL
 	eventRequestError = 2  // IBV_EVENT_QP_REQ_ERR
@@ -125,6 +134,58 @@ type cContextHead struct {
 	_           int32
 	asyncFD     int32 `c:"async_fd"`
 	vectors     int32 `c:"num_comp_vectors"`
+	_           [mutexSize]byte
+	extended    uintptr `c:"abi_compat"` // all ones if a cContextTail comes before it
+}
+
+// cContextTail is the end of a struct that grows at its start, and has the context last.
+type cContextTail struct {
+	queryClock  function `c:"query_rt_values"`
+	createCQ    function `c:"create_cq_ex"`
+	_           uintptr
+	queryDevice function `c:"query_device_ex"`
+	_           [11]uintptr
+	size        uintptr `c:"sz"`
+}
+
+type cDeviceAttrExHead struct {
+	_         [264]byte
+	clockMask uint64 `c:"completion_timestamp_mask"`
+	kilohertz uint64 `c:"hca_core_clock"`
+}
+
+type cClockValues struct {
+	fields  uint32 `c:"comp_mask"`
+	seconds uint64 `c:"raw_clock.tv_sec"`
+	ticks   uint64 `c:"raw_clock.tv_nsec"`
+}
+
+type cCQInitAttr struct {
+	entries uint32 `c:"cqe"`
+	_       uintptr
+	channel handle `c:"channel"`
+	vector  uint32 `c:"comp_vector"`
+	fields  uint64 `c:"wc_flags"`
+	_       [2]uint64
+}
+
+type cCQExHead struct {
+	_         [32 + mutexSize + 48 + 12]byte
+	status    uint32   `c:"status"`
+	id        uint64   `c:"wr_id"`
+	start     function `c:"start_poll"`
+	next      function `c:"next_poll"`
+	end       function `c:"end_poll"`
+	opcode    function `c:"read_opcode"`
+	vendorErr function `c:"read_vendor_err"`
+	length    function `c:"read_byte_len"`
+	imm       function `c:"read_imm_data"`
+	qpn       function `c:"read_qp_num"`
+	fromQPN   function `c:"read_src_qp"`
+	flags     function `c:"read_wc_flags"`
+	fromLID   function `c:"read_slid"`
+	_         [2]uintptr
+	time      function `c:"read_completion_ts"`
 }
 
 type cDeviceAttr struct {

@@ -24,6 +24,8 @@ var mirrors = map[string]any{
 	"ibv_ah_attr": cAHAttr{}, "ibv_srq_attr": cSRQAttr{}, "ibv_srq_init_attr": cSRQInitAttr{}, "ibv_qp_init_attr": cQPInitAttr{},
 	"ibv_qp_attr": cQPAttr{}, "ibv_qp": cQPHead{}, "ibv_sge": cSGE{}, "ibv_send_wr": cSendWR{}, "ibv_recv_wr": cRecvWR{},
 	"rdma_event_channel": cEventChannel{}, "rdma_cm_id": cIDHead{}, "rdma_conn_param": cConnParam{},
+	"verbs_context": cContextTail{}, "ibv_device_attr_ex": cDeviceAttrExHead{}, "ibv_values_ex": cClockValues{},
+	"ibv_cq_init_attr_ex": cCQInitAttr{}, "ibv_cq_ex": cCQExHead{},
 	"rdma_ud_param": cDatagramParam{}, "rdma_cm_event": cEventHead{},
 }
 
@@ -87,8 +89,10 @@ func TestLayout(t *testing.T) {
 }
 
 func assertLayout(assert func(string, ...any), name string, mirror reflect.Type) {
-	relation := "=="
+	relation, start := "==", "0"
 	switch {
+	case strings.HasSuffix(mirror.Name(), "Tail"):
+		relation, start = ">=", fmt.Sprintf("offsetof(struct %s, context) - %d", name, mirror.Size())
 	case strings.HasSuffix(mirror.Name(), "Head"):
 		relation = ">="
 	case name == "ibv_port_attr":
@@ -97,7 +101,7 @@ func assertLayout(assert func(string, ...any), name string, mirror reflect.Type)
 	assert("sizeof(struct %s) %s %d", name, relation, mirror.Size())
 	for field := range mirror.Fields() {
 		if field.Name != "_" {
-			assert("offsetof(struct %s, %s) == %d", name, field.Tag.Get("c"), field.Offset)
+			assert("offsetof(struct %s, %s) == %s + %d", name, field.Tag.Get("c"), start, field.Offset)
 			assert("sizeof(((struct %s *)0)->%s) == %d", name, field.Tag.Get("c"), field.Type.Size())
 		}
 	}

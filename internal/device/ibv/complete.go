@@ -67,7 +67,7 @@ func (qp *queuePair) takeLocked(id requestID) (posted, bool) {
 }
 
 // complete converts a completion, unless its request has been forgotten.
-func (qp *queuePair) complete(wc *cWC, out *rdma.Completion) bool {
+func (qp *queuePair) complete(cq *completionQueue, wc *cWC, age nicAge, out *rdma.Completion) bool {
 	qp.mu.Lock()
 	defer qp.mu.Unlock()
 	request, ok := qp.takeLocked(requestID(wc.id))
@@ -87,6 +87,7 @@ func (qp *queuePair) complete(wc *cWC, out *rdma.Completion) bool {
 		out.Length = request.length
 		qp.succeededLocked(&request)
 	}
+	qp.observeCompletionLocked(cq, out, age)
 	return true
 }
 

@@ -7,10 +7,12 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
 	"github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/rdma"
 )
 
@@ -34,17 +36,26 @@ type completionQueue struct {
 	notify func()
 	woken  chan struct{} // closed to wake those in Wait; nil if there are none
 
+	watch  estats.Watch
+	given  uint64       // completions that the program has had
+	timed  *timedCQ     // nil if the NIC does not stamp this queue's completions
+	timers atomic.Int32 // the QPs that want the time of a send
+	wished bool         // a QP wants that of a receive
+
 	args [3]uintptr // kept here so that calls do not allocate
 	wcs  [pollBatch]cWC
 }
 
 func (d *nic) NewCQ(entries int, owner any) (device.CQ, error) {
 	vector := d.generation.Add(1) % uint32(max(d.ops.vectors, 1)) // spreads the interrupts
-	c, err := lib.createCQ.create(addressOf(d.context), uintptr(entries), 0, addressOf(d.channel), uintptr(vector))
-	if err != nil {
-		return nil, failedToPin(err, "creating a CQ of %d entries", entries)
+	c, timed := d.clock.newCQ(entries, addressOf(d.channel), vector)
+	if timed == nil {
+		var err error
+		if c, err = lib.createCQ.create(addressOf(d.context), uintptr(entries), 0, addressOf(d.channel), uintptr(vector)); err != nil {
+			return nil, failedToPin(err, "creating a CQ of %d entries", entries)
+		}
 	}
-	cq := &completionQueue{nic: d, owner: owner, c: pointer[cCQHead](c), qps: map[uint32]*queuePair{}}
+	cq := &completionQueue{nic: d, owner: owner, timed: timed, c: pointer[cCQHead](c), qps: map[uint32]*queuePair{}}
 	if err := cq.armLocked(false); err != nil {
 		lib.destroyCQ.call(c)
 		return nil, err
@@ -66,6 +77,8 @@ func (cq *completionQueue) pollLocked(out []rdma.Completion) (int, error) {
 		cq.held.Pop()
 	}
 	if n += cq.takeLocked(out[n:]); n > 0 {
+		cq.given += uint64(n)
+		cq.watch.Polled(cq.given)
 		return n, nil
 	}
 	return 0, cq.err
@@ -75,15 +88,14 @@ func (cq *completionQueue) pollLocked(out []rdma.Completion) (int, error) {
 func (cq *completionQueue) takeLocked(out []rdma.Completion) (n int) {
 	for n < len(out) && cq.err == nil {
 		want := min(len(out)-n, pollBatch)
-		cq.args = [3]uintptr{addressOf(cq.c), uintptr(want), addressOf(&cq.wcs[0])}
-		got := int(int32(cq.nic.ops.pollCQ.call(cq.args[:]...)))
+		got, ages := cq.readLocked(want)
 		if got < 0 {
 			cq.err = failed(errnoOf(uintptr(got)), "polling a CQ")
 			cq.wakeLocked()
 			break
 		}
 		for i := range got {
-			if qp := cq.qps[cq.wcs[i].qpn]; qp != nil && qp.complete(&cq.wcs[i], &out[n]) {
+			if qp := cq.qps[cq.wcs[i].qpn]; qp != nil && qp.complete(cq, &cq.wcs[i], ages[i], &out[n]) {
 				n++
 			}
 		}
@@ -92,6 +104,18 @@ func (cq *completionQueue) takeLocked(out []rdma.Completion) (n int) {
 		}
 	}
 	return n
+}
+
+// readLocked fills wcs with up to so many completions, and returns how many or minus
+// an errno. Reading their times is slower, and so is done only while a QP wants one.
+func (cq *completionQueue) readLocked(most int) (int, *[pollBatch]nicAge) {
+	if cq.timed != nil && (cq.wished || cq.timers.Load() > 0) {
+		n := cq.timed.read(cq.wcs[:most])
+		cq.wished = cq.wished && n == 0
+		return n, &cq.timed.ages
+	}
+	cq.args = [3]uintptr{addressOf(cq.c), uintptr(most), addressOf(&cq.wcs[0])}
+	return int(int32(cq.nic.ops.pollCQ.call(cq.args[:]...))), &noAges
 }
 
 // collect takes completions from the NIC before the program asks for them. It

@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/rdma"
 )
 
@@ -33,6 +34,8 @@ type nic struct {
 	fabric   fabric
 	spin     time.Duration
 	log      *slog.Logger
+	monitor  *estats.Monitor
+	clock    *nicClock // nil unless completions are to bear its time
 	onEvent  func(rdma.Event)
 
 	// Package verbs closes every object before the device, so only calls on
@@ -61,7 +64,7 @@ func Open(config device.Config) (device.Device, error) {
 	case config.Mode == rdma.ModeExtended:
 		return nil, rdma.Errorf(errors.ErrUnsupported, `a real NIC has no extended mode; use "roce:", or mode auto or standard`)
 	}
-	d := &nic{gidIndex: -1, spin: config.Spin, log: config.Logger, onEvent: config.OnEvent, regions: map[uint32]*region{}}
+	d := &nic{gidIndex: -1, spin: config.Spin, log: config.Logger, monitor: config.Monitor, onEvent: config.OnEvent, regions: map[uint32]*region{}}
 	d.manager.nic = d
 	if err := d.parseOptions(config); err != nil {
 		return nil, err
@@ -153,6 +156,9 @@ func (d *nic) start() error {
 	}
 	if d.limits, err = d.findLimits(&port); err != nil {
 		return err
+	}
+	if d.monitor != nil {
+		d.clock = findClock(d.context)
 	}
 	channel, err := lib.createChannel.create(addressOf(d.context))
 	if err != nil {

@@ -137,10 +137,10 @@ func TestCompletionsFindTheirRequests(t *testing.T) {
 		*qp.sends.Push() = posted{id: 100 + id, op: rdma.OpRead, length: 8}
 	}
 	var out rdma.Completion
-	if qp.complete(&cWC{id: stale}, &out) || qp.complete(&cWC{id: qp.generation.at(3)}, &out) {
+	if qp.complete(new(completionQueue), &cWC{id: stale}, nicAge{}, &out) || qp.complete(new(completionQueue), &cWC{id: qp.generation.at(3)}, nicAge{}, &out) {
 		t.Fatalf("a stray completion became %+v", out)
 	}
-	if !qp.complete(&cWC{id: qp.generation.at(1)}, &out) || out.ID != 101 || out.Op != rdma.OpRead || out.Length != 8 || qp.sends.Len() != 1 {
+	if !qp.complete(new(completionQueue), &cWC{id: qp.generation.at(1)}, nicAge{}, &out) || out.ID != 101 || out.Op != rdma.OpRead || out.Length != 8 || qp.sends.Len() != 1 {
 		t.Fatalf("got %+v, with %d requests left", out, qp.sends.Len())
 	}
 }

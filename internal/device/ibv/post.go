@@ -88,6 +88,7 @@ func (qp *queuePair) PostSend(wrs []rdma.SendWR) (int, error) {
 	c := chains.Get().(*chain)
 	defer chains.Put(c)
 	fit := min(len(wrs), qp.caps.MaxSends-qp.sends.Len())
+	qp.observePostLocked(wrs[:fit])
 	for done := 0; done < fit; {
 		n, err := qp.postSomeLocked(c, wrs[done:fit])
 		for i := range n {
@@ -95,6 +96,7 @@ func (qp *queuePair) PostSend(wrs []rdma.SendWR) (int, error) {
 			*qp.sends.Push() = posted{id: wr.ID, op: wr.Op, length: wr.Length, key: wr.Imm}
 		}
 		if done += n; err != nil {
+			qp.probe.Refuse(qp.sends.Tail(), wrs[done:fit])
 			return done, refused(err, &wrs[min(done, fit-1)])
 		}
 	}

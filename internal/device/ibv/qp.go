@@ -10,6 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/rdma"
 )
 
@@ -28,6 +29,8 @@ type queuePair struct {
 	sends, recvs rdma.Queue[posted]
 	ties         map[uint32]tie // by the top 24 bits of their keys
 	conn         *connection    // from Dial or Accept
+	probe        estats.Probe
+	timing       bool // it is counted in its send CQ's timers
 
 	cause       error // why it is in StateError
 	flushed     error // wraps cause
@@ -55,6 +58,7 @@ func (pd *domain) NewQP(config device.QPConfig) (device.QP, error) {
 	}
 	qp.c = pointer[cQPHead](c)
 	qp.number = qp.c.number
+	qp.probe.Start(d.monitor, qp)
 	qp.renewLocked()
 	d.objects.Store(c, qp)
 	for _, cq := range qp.cqs {
@@ -71,6 +75,8 @@ func (qp *queuePair) renewLocked() {
 	qp.attr, qp.generation = rdma.DefaultAttr(&qp.nic.limits, rand.Uint32()), qp.nic.newGeneration()
 	qp.sends, qp.recvs = rdma.Queue[posted]{}, rdma.Queue[posted]{}
 	qp.conn, qp.cause, qp.flushed, qp.lastFailure = nil, nil, nil, nil
+	qp.probe.Reset()
+	qp.askForTimesLocked()
 }
 
 func (qp *queuePair) Number() uint32 { return qp.number }
@@ -157,6 +163,7 @@ func (qp *queuePair) failLocked(kind rdma.EventKind, cause error) {
 	}
 	if qp.attr.State != rdma.StateError {
 		qp.attr.State = rdma.StateError
+		qp.probe.Fail(kind)
 		qp.flushLocked()
 		qp.nic.onEvent(rdma.Event{Kind: kind, Owner: qp.owner, Err: cause})
 	}
@@ -227,6 +234,8 @@ func (qp *queuePair) Close() error {
 	}
 	if err == nil {
 		qp.c = nil
+		qp.probe.Close()
+		qp.askForTimesLocked()
 	}
 	qp.mu.Unlock()
 	if err != nil {

@@ -17,7 +17,6 @@ func (d *Device) observe(m *estats.Monitor) {
 	}
 }
 
-// Inspect implements estats.Source.
 func (q *qp) Inspect() estats.Reading {
 	q.device.lock()
 	defer q.device.unlock()

@@ -13,7 +13,6 @@ type observer struct {
 	turnAt rdma.Time // when the latest turn began, while a request is being timed
 }
 
-// Inspect implements estats.Source.
 func (qp *queuePair) Inspect() estats.Reading {
 	qp.device.lock()
 	defer qp.device.unlock()
