@@ -1,4 +1,5 @@
-// Package capture reads pcap and pcapng files, gzipped or not, a frame at a time.
+// Package capture reads pcap and pcapng files, gzipped or not, a frame at a time, and
+// writes pcapng.
 package capture
 
 import (

@@ -18,7 +18,7 @@ var layers = [][]string{
 	{"internal/rdma", "internal/wire", "internal/cc", "internal/memory", "internal/queues", "internal/secure", "internal/estats"},
 	{"internal/transport", "internal/cm"},
 	{"internal/fabric", "internal/report"},
-	{"internal", "internal/estats/local"},
+	{"internal", "internal/estats/local", "internal/estats/metrics"},
 	{"verbs"},
 	{"stream", "pmem", "internal/cli", "internal/paths", "internal/slab"},
 	{"internal/store", "internal/nbd", "internal/perf", "internal/doctor", "dropin"},

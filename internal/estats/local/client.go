@@ -72,13 +72,19 @@ func isGone(err error) bool {
 
 // Session is what follows a process's answer.
 type Session struct {
-	io.Reader
+	*bufio.Reader
 	conn *net.UnixConn
 }
 
 // Stop asks for the end of a capture. What is on its way can still be read.
 func (s *Session) Stop(patience time.Duration) error {
 	return errors.Join(s.conn.SetReadDeadline(time.Now().Add(patience)), s.conn.CloseWrite())
+}
+
+// Ended reports whether an error from reading a session means only that the process has
+// no more to give, as it was asked to stop, or has ended or been stopped itself.
+func Ended(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, syscall.ECONNRESET)
 }
 
 // Close ends the session.

@@ -7,8 +7,8 @@ import (
 	"github.com/farwire/farwire/internal/estats"
 )
 
-// shortestLook is the least time over which the use of CPU means anything.
-const shortestLook = 500 * time.Millisecond
+// ShortestLook is the least time over which the use of CPU means anything.
+const ShortestLook = 500 * time.Millisecond
 
 type threadTimes struct{ running, waiting time.Duration }
 
@@ -29,7 +29,7 @@ func CPU() estats.CPU {
 	r.Lock()
 	defer r.Unlock()
 	now := cpuReading{time.Now(), readThreads()}
-	if now.at.Sub(r.newer.at) >= shortestLook {
+	if now.at.Sub(r.newer.at) >= ShortestLook {
 		r.older, r.newer = r.newer, now
 	}
 	if len(r.older.threads) == 0 {
