@@ -22,6 +22,7 @@ type perfOptions struct {
 	device     *cli.DeviceFlags
 	asJSON     *bool
 	connect    string
+	report     string
 	cpuProfile string
 }
 
@@ -45,6 +46,7 @@ The other end is a child process on loopback, unless --connect names a server.
 		Example: `  farwire perf
   farwire perf write --size 64k --verify
   farwire perf send --latency
+  farwire perf --report perf.html
 
   farwire perf --listen 10.0.0.2:7470              # on one host
   farwire perf read --connect 10.0.0.2:7470        # on another`,
@@ -52,6 +54,7 @@ The other end is a child process on loopback, unless --connect names a server.
 	o := &perfOptions{device: cli.AddDeviceFlags(cmd, "roce:"), asJSON: cli.JSONFlag(cmd.PersistentFlags())}
 	shared := cmd.PersistentFlags()
 	shared.StringVar(&o.connect, "connect", "", "use the server at `HOST:PORT`, not a child process")
+	shared.StringVar(&o.report, "report", "", "also write a self-contained HTML page with plots to `file`")
 	shared.StringVar(&o.cpuProfile, "cpu-profile", "", "write a CPU profile to `file`, and the child's to file.child")
 	shared.Lookup("cpu-profile").Hidden = true
 
@@ -118,9 +121,11 @@ func (o *perfOptions) testCommand(op perf.Op, short string) (*cobra.Command, *pe
 		case err != nil:
 			return err
 		case *o.asJSON:
-			return cli.PrintJSON(cmd.OutOrStdout(), results[0])
+			err = cli.PrintJSON(cmd.OutOrStdout(), results[0])
+		default:
+			err = printResult(cmd.OutOrStdout(), results[0])
 		}
-		return printResult(cmd.OutOrStdout(), results[0])
+		return errors.Join(err, o.writeReport(results, nil))
 	}
 	return cmd, test
 }
@@ -140,6 +145,11 @@ func (o *perfOptions) runTests(cmd *cobra.Command, tests ...perf.Test) (results 
 	for _, test := range tests {
 		if err := test.Check(); err != nil {
 			return nil, cli.Usagef("%w", err)
+		}
+	}
+	if o.report != "" {
+		if err := checkReportPath(o.report); err != nil {
+			return nil, err
 		}
 	}
 	client := perf.Client{Server: o.connect}

@@ -29,7 +29,7 @@ func addPerfServerFlags(cmd *cobra.Command) *perfServerFlags {
 	flags.Var(&f.memory, "max-memory", "with --listen, the most that all clients' tests may need together")
 	flags.BoolVar(&f.child, "child", false, "print the address, log nothing, and stop when standard input ends")
 	flags.Lookup("child").Hidden = true
-	for _, clientFlag := range []string{"connect", "duration", "verify", "mtu"} {
+	for _, clientFlag := range []string{"connect", "duration", "verify", "mtu", "report"} {
 		cmd.MarkFlagsMutuallyExclusive("listen", clientFlag)
 	}
 	return f

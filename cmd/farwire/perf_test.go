@@ -3,6 +3,8 @@ package main
 import (
 	"bufio"
 	"io"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 )
@@ -52,17 +54,35 @@ func TestPerfAgainstAServer(t *testing.T) {
 	}
 }
 
+func TestPerfReport(t *testing.T) {
+	for args, plot := range map[string]string{"--duration 4ms": "Throughput by size", "read --size 4k --duration 50ms": "Read: network"} {
+		path := filepath.Join(t.TempDir(), "report.html")
+		runFarwire(t, 0, append(strings.Fields("perf "+args), "--report", path)...)
+		page, err := os.ReadFile(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, want := range []string{plot, "Throughput over time", "percentile", "<polyline"} {
+			if !strings.Contains(string(page), want) {
+				t.Errorf("%s: the page lacks %q", args, want)
+			}
+		}
+	}
+}
+
 func TestPerfRefusesWrongUsage(t *testing.T) {
 	for args, want := range map[string]string{
-		"wirte":                     "did you mean write",
-		"write --size lots":         "4KiB",
-		"write --mtu 1500":          "allowed: 256",
-		"write --duration 0":        "--duration is 0s",
-		"write --wait nap":          "poll, block",
-		"write --device carrier:":   "unknown device",
-		"write --connect localhost": "want HOST:PORT",
-		"--listen 7470":             "want HOST:PORT",
-		"--listen :1 --connect :1":  "connect",
+		"wirte":                      "did you mean write",
+		"write --size lots":          "4KiB",
+		"write --mtu 1500":           "allowed: 256",
+		"write --duration 0":         "--duration is 0s",
+		"write --wait nap":           "poll, block",
+		"write --device carrier:":    "unknown device",
+		"write --connect localhost":  "want HOST:PORT",
+		"write --report absent/page": "choose another folder",
+		"write --report .":           "name a file",
+		"--listen 7470":              "want HOST:PORT",
+		"--listen :1 --connect :1":   "connect",
 	} {
 		if stdout, stderr := runFarwire(t, 2, strings.Fields("perf "+args)...); stdout != "" || !strings.Contains(stderr, want) {
 			t.Errorf("%s: got %q and %q, want %q", args, stdout, stderr, want)

@@ -1,10 +1,12 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"slices"
 	"text/tabwriter"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -36,17 +38,27 @@ func (o *perfOptions) tour(cmd *cobra.Command, settings perf.Test) error {
 		tests = append(tests, stop.test)
 	}
 	tests = append(tests, tourOverTCP...)
+	toured := len(tests)
+	if o.report != "" {
+		tests = append(tests, sweepTests()...)
+	}
 	for i := range tests {
 		tests[i].Duration, tests[i].Verify, tests[i].MTU = settings.Duration, settings.Verify, settings.MTU
+		if i >= toured {
+			tests[i].Duration = max(settings.Duration/2, time.Millisecond)
+		}
 	}
 	results, err := o.runTests(cmd, tests...)
 	if err != nil {
 		return err
 	}
+	results, sweep := results[:toured], results[toured:]
 	if *o.asJSON {
-		return cli.PrintJSON(cmd.OutOrStdout(), map[string]any{"results": results})
+		err = cli.PrintJSON(cmd.OutOrStdout(), map[string]any{"results": results})
+	} else {
+		err = printTour(cmd.OutOrStdout(), results[:len(tourStops)], results[len(tourStops):])
 	}
-	return printTour(cmd.OutOrStdout(), results[:len(tourStops)], results[len(tourStops):])
+	return errors.Join(err, o.writeReport(results, sweep))
 }
 
 func printTour(out io.Writer, ours, tcp []perf.Result) error {

@@ -18,19 +18,30 @@ type meter struct {
 	earlier    uint64        // messages in earlier phases
 	messages   atomic.Uint64 // in all phases
 	trips      *hdrhistogram.Histogram
+	marks      []Mark
+	nextMark   time.Duration
 }
 
 func newMeter() *meter {
 	return &meter{origin: time.Now(), trips: hdrhistogram.New(1, int64(longestTrip), 3)}
 }
 
-func (m *meter) tick() { m.now = time.Since(m.origin) }
+// marksInPhase is enough for a plot.
+const marksInPhase = 100
+
+func (m *meter) tick() {
+	if m.now = time.Since(m.origin); m.now >= m.nextMark {
+		m.marks = append(m.marks, Mark{m.now - m.begin, m.messages.Load() - m.earlier})
+		m.nextMark = m.now + (m.end-m.begin)/marksInPhase
+	}
+}
 
 // start begins a phase. Nothing may be in flight.
 func (m *meter) start(length time.Duration) {
 	m.trips.Reset()
 	m.tick()
 	m.begin, m.end, m.earlier = m.now, m.now+length, m.messages.Load()
+	m.marks, m.nextMark = make([]Mark, 0, 2*marksInPhase), m.now+length/marksInPhase
 }
 
 // running reports whether the phase had time left at the last tick.
@@ -58,5 +69,6 @@ func (m *meter) report(r *Result) {
 	r.BytesPerSecond = r.MessagesPerSecond * float64(r.Size)
 	r.RTTP50 = float64(m.trips.ValueAtQuantile(50)) / 1e3
 	r.RTTP99 = float64(m.trips.ValueAtQuantile(99)) / 1e3
+	r.Detail.Marks, r.Detail.Trips = m.marks, m.trips
 	r.RTTMax = float64(m.trips.Max()) / 1e3
 }

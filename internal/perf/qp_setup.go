@@ -203,7 +203,8 @@ func (e *qpEnd) describe(r *Result) {
 	if t.Block {
 		r.Wait = "block"
 	}
-	stats := first.Stats()
+	r.Detail.QP = first.Snapshot()
+	stats := r.Detail.QP.QPStats
 	r.Device, r.MTU, r.Retransmits = e.Info().Name, first.Attr().MTU, e.retransmits()
 	r.Mode, r.Encrypted = stats.Mode.String(), stats.Encrypted
 	if stats.Mode == verbs.ModeAuto { // the device has no wire modes

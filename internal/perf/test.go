@@ -11,6 +11,8 @@ import (
 	"math/bits"
 	"time"
 
+	"github.com/HdrHistogram/hdrhistogram-go"
+
 	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/verbs"
 )
@@ -146,4 +148,19 @@ type Result struct {
 	RTTMax            float64 `json:"rtt_max_us"`
 	Retransmits       uint64  `json:"retransmits"`
 	Verified          bool    `json:"verified"`
+
+	Detail Detail `json:"-"`
+}
+
+// Detail is what a report shows beyond the figures.
+type Detail struct {
+	Marks []Mark
+	Trips *hdrhistogram.Histogram // in nanoseconds
+	QP    verbs.QPSnapshot        // the client's first, if the test has QPs
+}
+
+// Mark is how many messages had completed at some time into a test.
+type Mark struct {
+	At       time.Duration
+	Messages uint64
 }

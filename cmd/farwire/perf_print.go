@@ -10,6 +10,7 @@ import (
 	"github.com/schollz/progressbar/v3"
 
 	"github.com/farwire/farwire/internal/cli"
+	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/perf"
 )
 
@@ -31,6 +32,9 @@ func printResult(out io.Writer, r perf.Result) error {
 	}
 	fmt.Fprintf(w, "Messages\t%d in %.2f s, %d packets resent\n", r.Messages, r.Seconds, r.Retransmits)
 	fmt.Fprintf(w, "Data\t%s\n", verifiedText(r.Verified))
+	for _, f := range r.Detail.QP.Findings {
+		fmt.Fprintf(w, "Diagnosis\t%s: %s\n", estats.Cause(f.Cause).Title(), f.Evidence)
+	}
 	return w.Flush()
 }
 
