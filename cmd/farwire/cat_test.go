@@ -131,11 +131,43 @@ func TestProxiesPassOnDataEndsAndFailures(t *testing.T) {
 			t.Fatalf("got %d bytes: %v", len(got), err)
 		}
 	}
-	for _, fail := range []func(*net.TCPConn){reset, func(*net.TCPConn) { _ = far.Process.Kill() }} {
-		client, server := connect()
-		fail(server)
-		if _, err := io.ReadAll(client); err == nil {
-			t.Error("a failure came out as an end of file")
+	wantReset := func(what string, conn *net.TCPConn) {
+		if _, err := io.ReadAll(conn); err == nil {
+			t.Errorf("%s came out as an end of file", what)
+		}
+	}
+	client, server = connect()
+	reset(server)
+	wantReset("the server's reset", client)
+
+	client, server = connect()
+	_, err = client.Write([]byte{0})
+	mustWork(t, err)
+	_, err = server.Read(make([]byte, 1)) // both proxies are now copying
+	mustWork(t, errors.Join(err, far.Process.Kill()))
+	wantReset("the death of the peer's proxy", client)
+	wantReset("the death of its own proxy", server)
+}
+
+// The proxy is writing to the server when that resets, so either of its two copies may hear of it.
+func TestProxyPassesOnAResetThatItsWriteMet(t *testing.T) {
+	backend, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	mustWork(t, err)
+	defer backend.Close()
+	across, log := startListening(t, farwireCommand(t, "proxy", "--listen", "stream://127.0.0.1:0", "--connect", "tcp://"+backend.Addr().String()))
+	go func() { _, _ = io.Copy(io.Discard, log) }()
+	for range 30 {
+		client, err := stream.Dial(t.Context(), across)
+		mustWork(t, err)
+		server, err := backend.AcceptTCP()
+		mustWork(t, err)
+		go func() { _, _ = client.ReadFrom(rand.Reader) }()
+		_, err = io.CopyN(io.Discard, server, 300_000)
+		mustWork(t, err)
+		reset(server)
+		_, err = io.ReadAll(client)
+		if client.Abort(); !errors.Is(err, stream.ErrCut) {
+			t.Fatalf("a reset came out as %v", err)
 		}
 	}
 }

@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"io"
 	"net"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -20,6 +22,8 @@ func init() { register(newProxyCommand) }
 const (
 	proxyDialTimeout = 10 * time.Second
 	proxyAcceptPause = 100 * time.Millisecond
+	// proxyPatience is how long one direction waits to learn how the other ends.
+	proxyPatience = time.Second
 )
 
 func newProxyCommand() *cobra.Command {
@@ -119,8 +123,11 @@ func (p *proxy) join(ctx context.Context, conn *stream.Conn, tcp *net.TCPConn) e
 	defer logEnd(p.config.Logger, conn)
 	abort := func() { reset(tcp); conn.Abort() }
 	defer context.AfterFunc(ctx, abort)()
-	sent := sendAll(conn, tcp)
-	_, err := conn.WriteTo(tcp)
+	// Until the orderly end, even this process's death must give the program a reset.
+	_ = tcp.SetLinger(0)
+	program := &programSocket{tcp: tcp, writing: make(chan struct{}, 1)}
+	sent := sendAll(conn, program)
+	_, err := conn.WriteTo(program)
 	var patience <-chan time.Time
 	switch {
 	case err == nil:
@@ -130,7 +137,7 @@ func (p *proxy) join(ctx context.Context, conn *stream.Conn, tcp *net.TCPConn) e
 		return cmp.Or(sent.cause(), err)
 	default:
 		// The program has stopped reading, perhaps after an answer that is still to go.
-		patience = time.After(time.Second)
+		patience = time.After(proxyPatience)
 	}
 	select {
 	case <-sent.done:
@@ -147,7 +154,39 @@ func (p *proxy) join(ctx context.Context, conn *stream.Conn, tcp *net.TCPConn) e
 		abort()
 		return err
 	}
-	return tcp.Close()
+	return errors.Join(tcp.SetLinger(-1), tcp.Close())
+}
+
+// programSocket shows a reset to its reader even if its writer met it first. The
+// kernel reports a reset once, and after that a read gives an end of file.
+type programSocket struct {
+	tcp     *net.TCPConn
+	writing chan struct{} // a lock for a Write and for reset, which Read can give up on
+	reset   error
+}
+
+func (s *programSocket) Write(p []byte) (int, error) {
+	s.writing <- struct{}{}
+	defer func() { <-s.writing }()
+	n, err := s.tcp.Write(p)
+	if errors.Is(err, syscall.ECONNRESET) { // after a true end of file it is EPIPE
+		s.reset = err
+	}
+	return n, err
+}
+
+func (s *programSocket) Read(p []byte) (int, error) {
+	n, err := s.tcp.Read(p)
+	if !errors.Is(err, io.EOF) {
+		return n, err
+	}
+	select {
+	case s.writing <- struct{}{}:
+		defer func() { <-s.writing }()
+		return n, cmp.Or(s.reset, err)
+	case <-time.After(proxyPatience): // a Write that is still blocked has met no reset
+		return n, err
+	}
 }
 
 func reset(tcp *net.TCPConn) { _, _ = tcp.SetLinger(0), tcp.Close() }
