@@ -227,7 +227,11 @@ func (s *soak) rest() {
 		if s.first[name] == nil {
 			s.first[name] = s.report(name).Vitals
 		}
-		r := s.await(name, "its resources to fall to those of the first rest", func(r report) bool { return r.Vitals.within(s.first[name]) })
+		links := 0
+		if name == neighbour && s.workload == "verbs" {
+			links = verbsModes * verbsModes // between each of its devices and each of the victim's
+		}
+		r := s.await(name, "its resources to fall to those of the first rest", func(r report) bool { return r.Vitals.within(s.first[name], links) })
 		s.t.Logf("%s after %d rounds: %+v", name, r.Counts[countRounds], *r.Vitals)
 	}
 	s.must(os.Remove(s.dir.path(restFile)))

@@ -25,6 +25,7 @@ const (
 	receiptSize = 16
 	memorySize  = receiptsAt + slots*receiptSize
 
+	verbsModes = 3
 	// listenerReceives are too few for some rounds, which makes the sender wait.
 	listenerReceives = 2
 	// lending as immediate data marks a message that holds the Remote of a window.
@@ -38,7 +39,7 @@ func connConfig(privateData []byte) *verbs.ConnConfig {
 }
 
 func listenVerbs(a *agent) (variants []variant, err error) {
-	for i, v := range []struct {
+	for i, v := range [verbsModes]struct {
 		name   string
 		config verbs.Config
 	}{

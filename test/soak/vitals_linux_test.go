@@ -34,8 +34,12 @@ func takeVitals() (*vitals, error) {
 
 // within allows for queues that reach a new depth, for slabs that a few blocks
 // keep, and for the runtime's own growth. It does not depend on the run's length.
-func (v *vitals) within(first *vitals) bool {
-	return v.Goroutines <= first.Goroutines+1 && v.Descriptors <= first.Descriptors+1 && v.Mappings <= first.Mappings+24 &&
+//
+// Devices that share a port make links to each other on demand, and sharedLinks
+// is how many of those may come and go each way.
+func (v *vitals) within(first *vitals, sharedLinks int) bool {
+	return v.Goroutines <= first.Goroutines+1+sharedLinks && v.Descriptors <= first.Descriptors+1+2*sharedLinks &&
+		v.Mappings <= first.Mappings+24 &&
 		v.HeapKiB <= first.HeapKiB+2<<10 && v.ResidentKiB <= first.ResidentKiB+12<<10
 }
 
