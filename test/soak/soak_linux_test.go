@@ -34,6 +34,11 @@ const (
 	overtime = 5 * time.Minute
 )
 
+// spareLinks is by how many the links between the neighbour's devices and the
+// victim's may vary. Those that share a UDP port link up on demand, each to each.
+// The two pairs of shm: devices each have two links if both ends began at once.
+var spareLinks = map[string]int{"verbs": verbsModes * verbsModes, "stream": 2}
+
 // A fault lasts for the given time, and is then put right.
 type fault func(s *soak, length time.Duration)
 
@@ -228,8 +233,8 @@ func (s *soak) rest() {
 			s.first[name] = s.report(name).Vitals
 		}
 		links := 0
-		if name == neighbour && s.workload == "verbs" {
-			links = verbsModes * verbsModes // between each of its devices and each of the victim's
+		if name == neighbour {
+			links = spareLinks[s.workload]
 		}
 		r := s.await(name, "its resources to fall to those of the first rest", func(r report) bool { return r.Vitals.within(s.first[name], links) })
 		s.t.Logf("%s after %d rounds: %+v", name, r.Counts[countRounds], *r.Vitals)

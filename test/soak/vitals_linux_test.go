@@ -34,11 +34,9 @@ func takeVitals() (*vitals, error) {
 
 // within allows for queues that reach a new depth, for slabs that a few blocks
 // keep, and for the runtime's own growth. It does not depend on the run's length.
-//
-// Devices that share a port make links to each other on demand, and sharedLinks
-// is how many of those may come and go each way.
-func (v *vitals) within(first *vitals, sharedLinks int) bool {
-	return v.Goroutines <= first.Goroutines+1+sharedLinks && v.Descriptors <= first.Descriptors+1+2*sharedLinks &&
+// Each spare link costs a goroutine and two descriptors.
+func (v *vitals) within(first *vitals, links int) bool {
+	return v.Goroutines <= first.Goroutines+1+links && v.Descriptors <= first.Descriptors+1+2*links &&
 		v.Mappings <= first.Mappings+24 &&
 		v.HeapKiB <= first.HeapKiB+2<<10 && v.ResidentKiB <= first.ResidentKiB+12<<10
 }
