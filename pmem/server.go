@@ -1,0 +1,214 @@
+package pmem
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/farwire/farwire/internal/durable"
+	"github.com/farwire/farwire/internal/paths"
+	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/verbs"
+)
+
+// maxSessions bounds a server's connections. More wait in TCP's backlog.
+const maxSessions = 1024
+
+// Server serves one file.
+type Server struct {
+	config   ServerConfig
+	logger   *slog.Logger
+	listener *net.TCPListener
+	udpPort  uint16
+	devices  deviceSet
+	storage  *storage
+
+	ctx     context.Context
+	stop    context.CancelCauseFunc
+	workers sync.WaitGroup
+	close   func() error
+
+	mu      sync.Mutex // also guards storage.label
+	holders map[*session]struct{}
+}
+
+// Listen is [ServerConfig.Listen] with the default settings.
+func Listen(address, path string, size int64) (*Server, error) {
+	return ServerConfig{}.Listen(address, path, size)
+}
+
+// Listen serves the file at path on "HOST:PORT", until Close. It uses that port for
+// both TCP and UDP. Without a key file, whoever can reach it may read and write.
+//
+// A missing or empty file is filled with zeros to size. Any other must have that size,
+// unless size is zero. Only Linux can serve.
+func (c ServerConfig) Listen(address, path string, size int64) (*Server, error) {
+	return c.listen(address, func() (*storage, error) { return openFile(path, size) })
+}
+
+// listen opens the storage last, so that a bad address or device creates no file.
+func (c ServerConfig) listen(address string, open func() (*storage, error)) (*Server, error) {
+	if err := fillIn(&c.Device, &c.Verbs); err != nil {
+		return nil, err
+	}
+	s := &Server{config: c, logger: c.Verbs.Logger, devices: deviceSet{config: c.Verbs}, holders: map[*session]struct{}{}}
+	if err := s.bind(address); err != nil {
+		return nil, err
+	}
+	err := s.checkDevice()
+	if err == nil {
+		s.storage, err = open()
+	}
+	if err == nil && c.WritesAreDurable && s.storage.medium == MediumDisk {
+		err = errors.Join(invalid("writes to this file are not durable by themselves, since they go to the page cache; drop that claim, or use a DAX file system"),
+			s.storage.close())
+	}
+	if err != nil {
+		return nil, errors.Join(err, s.listener.Close(), s.devices.close())
+	}
+	s.storage.syncs = durable.New(s.storage.sync, false)
+	s.ctx, s.stop = context.WithCancelCause(context.Background())
+	s.close = sync.OnceValue(s.shutDown)
+	s.workers.Go(s.accept)
+	return s, nil
+}
+
+func (s *Server) bind(address string) error {
+	if err := checkAddress(address); err != nil {
+		return err
+	}
+	at, err := net.ResolveTCPAddr("tcp", address)
+	if err != nil {
+		return err
+	}
+	network := "tcp"
+	if at.IP.To4() != nil {
+		network = "tcp4" // or 0.0.0.0 would take in IPv6 too
+	}
+	s.udpPort = uint16(at.Port)
+	s.listener, err = net.ListenTCP(network, at)
+	return err
+}
+
+func checkAddress(address string) error {
+	_, port, err := net.SplitHostPort(address)
+	if err == nil {
+		_, err = strconv.ParseUint(port, 10, 16)
+	}
+	if err != nil {
+		return invalid("the address is %q; want HOST:PORT, as in 10.0.0.2:7100", address)
+	}
+	return nil
+}
+
+// checkDevice finds a bad name, key or port now, and not at the first client.
+func (s *Server) checkDevice() error {
+	local := paths.IP(s.listener.Addr())
+	if local.IsUnspecified() {
+		local = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	}
+	_, err := s.devices.open(s.locate(cmp.Or(s.config.Device, "roce:"), local))
+	return err
+}
+
+// locate puts a bare roce: device on the listener's own port.
+func (s *Server) locate(name string, local netip.Addr) string {
+	located := paths.Locate(name, local)
+	if located == name {
+		return name
+	}
+	return strings.Replace(located, netip.AddrPortFrom(local, 0).String(), netip.AddrPortFrom(local, s.udpPort).String(), 1)
+}
+
+// deviceFor returns the name of the device that answers a client's hello.
+func (s *Server) deviceFor(tcp net.Conn, hello notice) (string, error) {
+	name := cmp.Or(s.config.Device, hello.Device+":")
+	switch keyed := s.config.Verbs.KeyFile != ""; {
+	case keyed && !hello.Keyed:
+		return "", rdma.Errorf(verbs.ErrAuth, "the server has a key and the client has none; give both the same key file")
+	case hello.Keyed && !keyed:
+		return "", rdma.Errorf(verbs.ErrAuth, "the client has a key and the server has none; give both the same key file")
+	case !slices.Contains(paths.Schemes, hello.Device), hello.Device == "shm" && !slices.Contains(paths.Candidates(tcp), "shm:"):
+		return "", unsupported("the device %.16q cannot reach this server", hello.Device)
+	case paths.Scheme(name) != hello.Device:
+		return "", unsupported("the server uses only %s:", paths.Scheme(name))
+	}
+	return name, nil
+}
+
+func (s *Server) accept() {
+	places := make(chan struct{}, maxSessions)
+	for s.ctx.Err() == nil {
+		places <- struct{}{}
+		tcp, err := s.listener.AcceptTCP()
+		if err == nil {
+			s.workers.Go(func() { s.serve(tcp); <-places })
+			continue
+		}
+		if <-places; s.ctx.Err() == nil {
+			s.logger.Warn("cannot accept a client", "error", err)
+			time.Sleep(100 * time.Millisecond)
+		}
+	}
+}
+
+// Addr returns the address for [Dial].
+func (s *Server) Addr() string { return s.listener.Addr().String() }
+
+// Size returns the length of the file.
+func (s *Server) Size() int64 { return int64(len(s.storage.data)) }
+
+// Medium says what holds the file.
+func (s *Server) Medium() Medium { return s.storage.medium }
+
+// Recall ends every lease. Once it returns their keys are dead, and their holders'
+// calls fail with [ErrRecalled]. Clients may dial again.
+func (s *Server) Recall() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.recallLocked("by the server")
+}
+
+func (s *Server) recallLocked(why string) {
+	for holder := range s.holders {
+		holder.revoke(rdma.Errorf(ErrRecalled, "%v %s", ErrRecalled, why))
+	}
+	clear(s.holders)
+}
+
+// admitLocked makes room for a lease, or says who is in its way.
+func (s *Server) admitLocked(o opening, client net.Addr) error {
+	if o.Access == ReadOnly {
+		return nil
+	}
+	for holder := range s.holders {
+		switch own := holder.lease.Owner == o.Owner; {
+		case own && !o.Rejoin:
+			return invalid("this server is named twice; give each mirror once")
+		case !own && (o.Rejoin || o.Access == Shared && holder.lease.Access == Exclusive):
+			return rdma.Errorf(verbs.ErrBusy, "the client at %v holds the lease; wait for it, or take it with exclusive access", holder.line.RemoteAddr())
+		}
+	}
+	if o.Access == Exclusive {
+		s.recallLocked("for the client at " + client.String())
+	}
+	return s.storage.failed()
+}
+
+// Close ends all sessions, persists the whole file and lets go of it.
+func (s *Server) Close() error { return s.close() }
+
+func (s *Server) shutDown() error {
+	s.stop(errors.New("the server was stopped"))
+	err := s.listener.Close()
+	s.workers.Wait()
+	return errors.Join(err, s.devices.close(), s.storage.persist(0, len(s.storage.data)), s.storage.close())
+}
