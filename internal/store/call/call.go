@@ -19,8 +19,6 @@ const (
 	MaxBulk    = 1 << 20
 	// Depth is how many calls a Client must carry at once, none waiting for another.
 	Depth = 32
-	// MaxQuick is the most data that is worth moving on a goroutine which others need.
-	MaxQuick = 128 << 10
 )
 
 // Call is one exchange. At most one of Out and In is not empty.
@@ -44,17 +42,17 @@ type Handler interface {
 }
 
 // QuickHandler is a Handler that can serve some calls on the goroutine that
-// receives them. Waking another costs more than a small read from memory.
+// receives them. Waking another costs as much as a read from memory.
 type QuickHandler interface {
 	// TryHandle is Handle if that takes no waiting. Otherwise it returns false,
 	// having changed at most the bytes in c.In.
 	TryHandle(c *Call) bool
 }
 
-// Try serves c at once if it is small and h can.
+// Try serves c at once if h can.
 func Try(h Handler, c *Call) bool {
 	quick, ok := h.(QuickHandler)
-	return ok && len(c.Out)+len(c.In) <= MaxQuick && quick.TryHandle(c)
+	return ok && quick.TryHandle(c)
 }
 
 // Client calls one server. It connects when first used, and again after a

@@ -57,7 +57,7 @@ func (c *connClient) Do(ctx context.Context, call *Call) error {
 // Start implements Starter.
 func (c *connClient) Start(ctx context.Context, call *Call, done func(bool)) bool {
 	l, _ := c.current()
-	return l != nil && l.socket != nil && len(call.Command) <= MaxCommand && len(call.Out) == 0 && len(call.In) <= MaxQuick &&
+	return l != nil && l.socket != nil && len(call.Command) <= MaxCommand && len(call.Out) == 0 && len(call.In) <= MaxBulk &&
 		l.start(ctx, call, done)
 }
 

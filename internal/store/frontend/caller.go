@@ -3,6 +3,7 @@ package frontend
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -13,7 +14,8 @@ import (
 // caller is the client's end of a link.
 type caller struct {
 	*link
-	credits chan struct{} // holds one for each call in flight
+	credits    chan struct{} // holds one for each call in flight
+	allWindows bool
 	// Each slot's window, or nil if the device has none.
 	windows  [call.Depth]*verbs.MW
 	bindings [call.Depth]verbs.Binding
@@ -30,7 +32,7 @@ type caller struct {
 
 func newCaller(l *link, lent verbs.Remote, byRDMA *atomic.Uint64) *caller {
 	c := &caller{link: l, lent: lent, byRDMA: byRDMA, credits: make(chan struct{}, call.Depth), wanted: make(chan struct{}, 1)}
-	l.intercept = c.endStarted
+	l.intercept = c.advance
 	for i := range call.Depth {
 		c.idle = append(c.idle, &l.slots[i])
 		if l.host.noWindows || lent.Length > 0 {
@@ -40,6 +42,7 @@ func newCaller(l *link, lent verbs.Remote, byRDMA *atomic.Uint64) *caller {
 			c.windows[i], l.chunkAccess = window, verbs.LocalWrite|verbs.WindowBind
 		}
 	}
+	c.allWindows = !slices.Contains(c.windows[:], nil)
 	return c
 }
 
@@ -166,10 +169,16 @@ func (c *caller) byKey(s *slot, m *message, buffer []byte) (answer, error) {
 	if err != nil {
 		return answer{}, err
 	}
+	bind := c.bind(s, m, r, access)
+	return c.exchange(s, m, bind, c.send(s, m))
+}
+
+// bind returns the request that opens the slot's window on r, and puts its key in m.
+func (c *caller) bind(s *slot, m *message, r region, access verbs.Access) verbs.SendWR {
 	binding := &c.bindings[s.number]
-	*binding = window.Binding(r.mr, r.offset, r.length, access)
+	*binding = c.windows[s.number].Binding(r.mr, r.offset, r.length, access)
 	m.remote, m.flags = binding.Remote(), m.flags|flagRevoke
-	return c.exchange(s, m, verbs.SendWR{Op: verbs.OpBind, Bind: binding}, c.send(s, m))
+	return verbs.SendWR{Op: verbs.OpBind, Bind: binding}
 }
 
 // byLoan Writes to or Reads from the node's region. Shared memory copies once
@@ -183,15 +192,22 @@ func (c *caller) byLoan(s *slot, m *message, buffer []byte) (answer, error) {
 	}
 	defer r.release()
 	m.flags |= flagLent
-	there := c.lent.At(uint64(s.number) * lentStride)
 	if m.bulk > 0 {
-		return c.exchange(s, m, verbs.SendWR{Op: verbs.OpWrite, Local: r.span(), Remote: there}, c.send(s, m))
+		return c.exchange(s, m, verbs.SendWR{Op: verbs.OpWrite, Local: r.span(), Remote: c.loanOf(s)}, c.send(s, m))
 	}
 	reply, err := c.exchange(s, m, c.send(s, m))
-	if r.length = reply.bulk + s.in.overhead(); err == nil && reply.bulk > 0 {
-		err = c.complete(s, verbs.SendWR{Op: verbs.OpRead, Local: r.span(), Remote: there})
+	if err == nil && reply.bulk > 0 {
+		err = c.complete(s, c.fetch(s, r, &reply))
 	}
 	return reply, err
+}
+
+func (c *caller) loanOf(s *slot) verbs.Remote { return c.lent.At(uint64(s.number) * lentStride) }
+
+// fetch returns the request that Reads a reply's data from the lent region.
+func (c *caller) fetch(s *slot, to region, reply *answer) verbs.SendWR {
+	to.length = reply.bulk + s.in.overhead()
+	return verbs.SendWR{Op: verbs.OpRead, Local: to.span(), Remote: c.loanOf(s)}
 }
 
 // answer is a reply, and the receive that holds it.

@@ -14,15 +14,9 @@ import (
 	"github.com/farwire/farwire/verbs"
 )
 
-const (
-	// A request fails after eight of these without progress. Giving up too
-	// soon costs only a spell on TCP.
-	retryTimeout = 100 * time.Millisecond
-	maxSends     = 8 * call.Depth
-	// Completions that nobody waits for are asked for only this often.
-	signalEvery = call.Depth
-	unawaited   = call.Depth // as a request's ID; any other is the slot that waits
-)
+// A request fails after eight of these without progress. Giving up too soon
+// costs only a spell on TCP.
+const retryTimeout = 100 * time.Millisecond
 
 var errHungUp = errors.New("the peer ended the link")
 
@@ -57,17 +51,18 @@ type link struct {
 	chunks      [maxChunks]*verbs.MR // of the host's arena
 	chunkAccess verbs.Access
 
-	posting    sync.Mutex
+	queueing   sync.Mutex // one goroutine at a time waits for room
+	posting    sync.Mutex // never held while waiting
 	unsignaled int
-	signaled   atomic.Int32  // and not yet completed
-	drained    chan struct{} // the send queue has more room
+	queued     atomic.Int32  // requests that are not known to have completed
+	drained    chan struct{} // that has fallen
 
 	// Whoever waits for a completion collects them for all, unless another does.
 	// A lone call then wakes no second goroutine.
 	collecting chan struct{} // a lock, for the rest
 	done       [call.Depth]verbs.Completion
 	handedOver bool // a message has gone to a slot's goroutine
-	// intercept deals with a message in that goroutine's place, if it can without waiting.
+	// intercept deals with a completion in that goroutine's place, if it can without waiting.
 	intercept func(s *slot, got *verbs.Completion) (bool, error)
 }
 
@@ -206,11 +201,7 @@ func (l *link) dispatch(c *verbs.Completion) error {
 	case c.Op == verbs.OpRecvWriteImm:
 		return errMalformed
 	case c.Op != verbs.OpRecv:
-		l.signaled.Add(-1)
-		if signal(l.drained); c.ID != unawaited {
-			signal(l.slots[c.ID].finished)
-		}
-		return nil
+		return l.retire(c)
 	}
 	number, err := slotOf(l.received(c))
 	if err != nil {
@@ -250,62 +241,6 @@ func (l *link) send(s *slot, m *message) verbs.SendWR {
 	m.slot = s.number
 	length := len(s.out.encode(s.buffer, m))
 	return verbs.SendWR{Op: verbs.OpSend, Local: l.messages.Span((call.Depth+int(s.number))*maxMessage, length)}
-}
-
-// post queues requests whose completion does not matter.
-func (l *link) post(wrs ...verbs.SendWR) error { return l.postFor(unawaited, wrs) }
-
-// complete queues requests and waits for them.
-func (l *link) complete(s *slot, wrs ...verbs.SendWR) error {
-	if err := l.postFor(uint64(s.number), wrs); err != nil {
-		return err
-	}
-	_, err := await(l, s.finished)
-	return err
-}
-
-func (l *link) postFor(id uint64, wrs []verbs.SendWR) error {
-	l.posting.Lock()
-	defer l.posting.Unlock()
-	for l.mark(id, wrs); ; {
-		n, err := l.qp.PostSend(wrs...)
-		if wrs = wrs[n:]; !errors.Is(err, verbs.ErrQueueFull) {
-			return l.stopOn(err)
-		}
-		if _, err := await(l, l.drained); err != nil {
-			return err
-		}
-	}
-}
-
-// mark asks for a completion if one is due.
-func (l *link) mark(id uint64, wrs []verbs.SendWR) {
-	for i := range wrs {
-		wrs[i].ID, wrs[i].Flags = id, verbs.Unsignaled
-	}
-	if l.unsignaled += len(wrs); id != unawaited || l.unsignaled >= signalEvery {
-		wrs[len(wrs)-1].Flags, l.unsignaled = 0, 0
-		l.signaled.Add(1)
-	}
-}
-
-// lockPostingIfRoom is for those who may not wait. It allows one postLocked.
-func (l *link) lockPostingIfRoom() bool {
-	if !l.posting.TryLock() {
-		return false
-	}
-	// A completion stands for signalEvery requests, or one more, and fewer follow the last.
-	if (l.signaled.Load()+1)*(signalEvery+1) > maxSends {
-		l.posting.Unlock()
-		return false
-	}
-	return true
-}
-
-func (l *link) postLocked(wrs ...verbs.SendWR) error {
-	l.mark(unawaited, wrs)
-	_, err := l.qp.PostSend(wrs...)
-	return err
 }
 
 // stopOn ends the link if err is not nil, and then waits until the device has

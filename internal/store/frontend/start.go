@@ -11,17 +11,22 @@ import (
 type started struct {
 	call   *call.Call
 	sent   message
+	buffer region  // unless the data rides inline
+	reply  *answer // while its data is being Read from the lent region
 	done   func(answered bool)
 	forget func() bool // its context
 }
 
-// start is do for call.Starter.
+// start is do for call.Starter. Large data must be inbound, unsealed and in the arena.
 func (c *caller) start(ctx context.Context, x *call.Call, done func(bool)) bool {
-	if len(x.Out)+len(x.In) > maxInline || !c.lockPostingIfRoom() {
+	c.posting.Lock()
+	defer c.posting.Unlock()
+	if c.ctx.Err() != nil || !c.hasRoom(2) {
 		return false
 	}
-	defer c.posting.Unlock()
-	if c.ctx.Err() != nil {
+	begun := &started{call: x, done: done, sent: message{command: x.Command, bulk: len(x.Out), room: len(x.In)}}
+	m := &begun.sent
+	if m.bulk+m.room > maxInline && !c.prepareLarge(begun) {
 		return false
 	}
 	select {
@@ -30,16 +35,34 @@ func (c *caller) start(ctx context.Context, x *call.Call, done func(bool)) bool 
 		return false
 	}
 	s := c.takeSlot()
-	begun := &started{call: x, done: done, forget: context.AfterFunc(ctx, c.abandon)}
-	begun.sent = message{flags: flagInline, command: x.Command, bulk: len(x.Out), room: len(x.In), inline: x.Out}
-	wr := c.send(s, &begun.sent)
-	c.started[s.number].Store(begun)
+	wrs := make([]verbs.SendWR, 0, 2)
+	switch {
+	case begun.buffer.mr == nil:
+		m.flags, m.inline = flagInline, x.Out
+	case c.lent.Length > 0:
+		m.flags = flagLent
+	default:
+		wrs = append(wrs, c.bind(s, m, begun.buffer, verbs.RemoteWrite))
+	}
+	wrs = append(wrs, c.send(s, m))
+	begun.forget = context.AfterFunc(ctx, c.abandon)
 	c.unanswered.Add(1)
-	if err := c.postLocked(wr); err != nil {
+	c.started[s.number].Store(begun)
+	if err := c.postLocked(unawaited, wrs); err != nil {
 		c.fail(err)
 	}
 	signal(c.wanted)
 	return true
+}
+
+func (c *caller) prepareLarge(begun *started) bool {
+	chunk, _ := c.host.find(begun.call.In)
+	if chunk < 0 || begun.sent.room == 0 || c.host.KeyFile != "" || c.lent.Length == 0 && !c.allWindows {
+		return false
+	}
+	var err error
+	begun.buffer, err = c.register(begun.call.In)
+	return err == nil
 }
 
 // collect takes completions for started calls. It stays on for the next one,
@@ -63,19 +86,27 @@ func (c *caller) collect() {
 	}
 }
 
-// endStarted is the link's intercept.
-func (c *caller) endStarted(s *slot, got *verbs.Completion) (bool, error) {
+// advance is the link's intercept.
+func (c *caller) advance(s *slot, got *verbs.Completion) (bool, error) {
 	begun := c.started[s.number].Load()
-	if begun == nil {
+	switch {
+	case begun == nil:
 		return false, nil
+	case (got.Op == verbs.OpRecv) != (begun.reply == nil):
+		return true, errMalformed
+	case begun.reply == nil:
+		reply, err := c.decodeReply(s, &begun.sent, got)
+		if err != nil {
+			return true, err
+		}
+		if begun.reply = &reply; reply.flags&flagLent != 0 && reply.bulk > 0 {
+			return true, c.postReserved(uint64(s.number), c.fetch(s, begun.buffer, &reply))
+		}
 	}
-	reply, err := c.decodeReply(s, &begun.sent, got)
-	if err == nil {
-		c.finish(begun.call, &reply)
-		c.byRDMA.Add(1)
-		c.end(s, begun, true)
-	}
-	return true, err
+	c.finish(begun.call, begun.reply)
+	c.byRDMA.Add(1)
+	c.end(s, begun, true)
+	return true, nil
 }
 
 func (c *caller) end(s *slot, begun *started, answered bool) {
@@ -88,10 +119,14 @@ func (c *caller) end(s *slot, begun *started, answered bool) {
 
 // failStarted follows the stop of the link.
 func (c *caller) failStarted() {
-	c.posting.Lock() // waits for a start in progress
-	defer c.posting.Unlock()
-	for i := range c.started {
-		if begun := c.started[i].Load(); begun != nil {
+	c.posting.Lock() // a start that has not seen the failure holds this
+	var left [call.Depth]*started
+	for i := range left {
+		left[i] = c.started[i].Load()
+	}
+	c.posting.Unlock()
+	for i, begun := range left {
+		if begun != nil {
 			c.end(&c.slots[i], begun, false)
 		}
 	}

@@ -69,14 +69,13 @@ func (w *worker) useBuffer(buffer []byte) error {
 
 // answerAtOnce is the link's intercept. It takes only reads that need no key.
 func (w *worker) answerAtOnce(got *verbs.Completion) (bool, error) {
-	if !w.busy.TryLock() {
+	if got.Op != verbs.OpRecv || !w.busy.TryLock() {
 		return false, nil
 	}
 	defer w.busy.Unlock()
-	if w.opened || carriesData(w.received(got)) || !w.lockPostingIfRoom() {
+	if w.opened || carriesData(w.received(got)) || !w.hasRoom(1) {
 		return false, nil
 	}
-	defer w.posting.Unlock()
 	if err := w.open(got); err != nil {
 		return false, err
 	}
@@ -87,7 +86,7 @@ func (w *worker) answerAtOnce(got *verbs.Completion) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	return true, w.postLocked(reply)
+	return true, w.postReserved(unawaited, reply)
 }
 
 func (w *worker) answer(got *verbs.Completion) error {

@@ -16,6 +16,7 @@ const (
 	fewCalls  = 2
 	manyCalls = 8
 	fullCall  = slot.PerCall / 4
+	manySlots = manyCalls * fullCall // more would only fall out of the processor's cache
 )
 
 // piece is part of a read that lies in consecutive slots.
@@ -35,6 +36,7 @@ type reader struct {
 	waiting queue[piece]
 	slots   int
 	calls   int
+	flying  int // slots in those
 }
 
 // router remembers the last choice of disk, as reads together tend to share it.
@@ -93,7 +95,7 @@ func (v *Volume) retryLocked(p piece) {
 // takeReadsLocked appends the calls that may now be made. Each must be launched.
 func (v *Volume) takeReadsLocked(due []*readJob) []*readJob {
 	for _, r := range v.readers {
-		for r.slots > 0 && r.calls < fewCalls || r.slots >= fullCall && r.calls < manyCalls {
+		for r.slots > 0 && r.calls < fewCalls || r.slots >= fullCall && r.flying < manySlots {
 			j := jobs.Get().(*readJob)
 			j.take(r)
 			r.calls++
@@ -129,10 +131,10 @@ func (j *readJob) take(r *reader) {
 		j.pieces, slots = append(j.pieces, *p), slots+p.count()
 		r.waiting.pop()
 	}
-	r.slots -= slots
+	r.slots, r.flying = r.slots-slots, r.flying+slots
 }
 
-// launchReads makes calls. Small ones need no goroutine, unless they fail.
+// launchReads makes calls. Most need no goroutine, unless they fail.
 func (v *Volume) launchReads(due []*readJob) {
 	for _, j := range due {
 		slots := 0
@@ -180,6 +182,7 @@ func (v *Volume) endRead(j *readJob, got slot.Batch, answered bool) {
 		j.done.note(p.request, nil)
 	}
 	j.reader.calls--
+	j.reader.flying -= len(j.data) / block.Size
 	due := v.takeReadsLocked(make([]*readJob, 0, manyCalls))
 	v.mu.Unlock()
 	v.launchReads(due) // first, so that the node works while the replies are written
