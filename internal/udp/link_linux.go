@@ -69,6 +69,7 @@ func (f *forwarder) forward(slot uint8, d Datagram) (present bool) {
 				return false
 			}
 			offer(link, option{unix.SOL_SOCKET, unix.SO_SNDBUF, 1 << 20})
+			f.dropDeadLinks()
 			f.links[slot] = link
 		}
 		if err := unix.Send(link, f.message, unix.MSG_NOSIGNAL); err == nil || errors.Is(err, unix.EAGAIN) {
@@ -78,6 +79,16 @@ func (f *forwarder) forward(slot uint8, d Datagram) (present bool) {
 		delete(f.links, slot)
 	}
 	return false
+}
+
+// dropDeadLinks keeps members that come and go from each leaving a descriptor behind.
+func (f *forwarder) dropDeadLinks() {
+	for slot, link := range f.links {
+		if hungUp, _ := unix.Poll([]unix.PollFd{{Fd: int32(link)}}, 0); hungUp > 0 {
+			unix.Close(link)
+			delete(f.links, slot)
+		}
+	}
 }
 
 func (f *forwarder) close() {

@@ -99,6 +99,23 @@ func TestEveryMemberGetsItsOwn(t *testing.T) {
 	}
 }
 
+func TestLinksToDepartedMembersAreClosed(t *testing.T) {
+	stayer := listen(t, sharing(netip.AddrPort{}))
+	for range 20 {
+		guest := listen(t, sharing(stayer.LocalAddr()))
+		p := toSlot(slotOf(guest))
+		if !stayer.Redeliver(Datagram{Data: p}) {
+			t.Fatal("the guest was not found")
+		}
+		expect(t, guest, p)
+		guest.Close()
+	}
+	// A process that another test forks can keep a link open for a moment.
+	if n := len(stayer.(*sharedConn).forwarder.links); n > 3 {
+		t.Errorf("%d links are left", n)
+	}
+}
+
 func TestMergedSegmentsReachTheirOwners(t *testing.T) {
 	a := listen(t, on(sharing(netip.AddrPort{}), loopback4))
 	b, peer := listen(t, sharing(a.LocalAddr())), listen(t, on(Config{}, loopback4))
