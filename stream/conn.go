@@ -27,13 +27,14 @@ type Conn struct {
 
 	readDeadline, writeDeadline deadline
 
-	changed  sync.Cond
-	changes  uint64 // counts calls of rouse
-	sleepers int    // goroutines that wait on changed
-	bulk     bool   // the last Read or Write was long
-	driving  bool   // a goroutine waits on the link's CQ
-	timer    *time.Timer
-	ticking  bool // the timer is at most one tick away
+	changed    sync.Cond
+	changes    uint64 // counts calls of rouse
+	sleepers   int    // goroutines that wait on changed
+	bulk       bool   // the last Read or Write was long
+	unanswered bool   // a Read has come since the last Write or wait
+	driving    bool   // a goroutine waits on the link's CQ
+	timer      *time.Timer
+	ticking    bool // the timer is at most one tick away
 
 	job     func() // the next step in making a link
 	working bool   // a goroutine runs jobs
@@ -98,7 +99,7 @@ func (c *Conn) Read(p []byte) (int, error) {
 
 func (c *Conn) take(p []byte) int {
 	n := c.session.Read(p)
-	c.bulk = n >= longWrite
+	c.bulk, c.unanswered = n >= longWrite, true
 	return n
 }
 
@@ -134,7 +135,7 @@ func (c *Conn) Write(p []byte) (int, error) {
 			return written, c.opError("write", err)
 		}
 		n := c.session.Write(p[written:])
-		c.bulk = len(p) >= longWrite
+		c.bulk, c.unanswered = len(p) >= longWrite, false
 		switch {
 		case n == 0:
 			c.wait()

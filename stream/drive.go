@@ -16,6 +16,7 @@ import (
 	"context"
 	"log/slog"
 	"math/rand/v2"
+	"runtime"
 	"time"
 
 	"github.com/farwire/farwire/internal/rdma"
@@ -114,8 +115,14 @@ func (c *Conn) drive() {
 	if c.bulk {
 		spin *= bulkSpins
 	}
-	c.driving = true
+	// A reader that took something and answered nothing has probably handed it to
+	// another goroutine, which now waits for this processor.
+	handedOver := c.unanswered && !c.bulk
+	c.driving, c.unanswered = true, false
 	c.mu.Unlock()
+	if handedOver && spin > 0 {
+		runtime.Gosched()
+	}
 	n, err := l.spinner.wait(ctx, l.cq, spin, done[:])
 	c.mu.Lock()
 	c.driving = false

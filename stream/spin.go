@@ -19,9 +19,10 @@ const (
 	maxPenalty     = 6
 )
 
-// spinners counts the goroutines that spin. Half of the processors are left to
-// those that have work.
+// waiters counts the goroutines that wait on a CQ, and spinners those of them that
+// spin. Half of the processors are left to goroutines that have work.
 var (
+	waiters     atomic.Int32
 	spinners    atomic.Int32
 	maxSpinners = int32(max(runtime.GOMAXPROCS(0)/2, 1))
 )
@@ -36,6 +37,8 @@ type spinner struct {
 
 // wait is CQ.Wait. One goroutine calls it at a time.
 func (s *spinner) wait(ctx context.Context, cq *verbs.CQ, limit time.Duration, out []verbs.Completion) (int, error) {
+	waiters.Add(1)
+	defer waiters.Add(-1)
 	if s.skip > 0 {
 		s.skip--
 	} else if limit > 0 {
@@ -58,6 +61,9 @@ func (s *spinner) spin(ctx context.Context, cq *verbs.CQ, limit time.Duration, o
 		}
 		if err := ctx.Err(); err != nil {
 			return 0, err
+		}
+		if waiters.Load() > maxSpinners+1 {
+			runtime.Gosched() // the poll may have woken one of them, behind us on this processor
 		}
 	}
 	if s.misses++; s.misses > forgivenMisses {
