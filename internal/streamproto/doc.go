@@ -1,5 +1,5 @@
 // Package streamproto is the protocol of package stream, without sockets,
-// devices, goroutines or locks. docs/streams.md gives the wire format.
+// devices, goroutines or locks. docs/stream-protocol.md gives the wire format.
 //
 // A session has two carriers. The control connection is TCP, and lasts as long
 // as the session. A link is an RDMA queue pair, and can be lost and replaced.

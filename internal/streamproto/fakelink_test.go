@@ -67,6 +67,9 @@ func (l *fakeLink) post(op byte, b *slab.Block, n int, r Remote) {
 var spareRegions [][]byte
 
 func (l *fakeLink) Expose(size int, writable bool) (*Region, error) {
+	if l.owner.noMemory {
+		return nil, errFake
+	}
 	if len(spareRegions) == 0 {
 		spareRegions = append(spareRegions, make([]byte, 2*maxSegment))
 	}

@@ -84,6 +84,9 @@ func (s *Session) Write(p []byte) int {
 	}
 	s.active, s.path.wanted = true, true
 	if !s.stage(p[:n], len(p)) {
+		if s.err != nil { // the only carrier failed for want of an outbox
+			return 0
+		}
 		n = s.buffer(p[:n])
 	}
 	t.end += uint64(n)

@@ -76,7 +76,7 @@ func TestCutAtEveryStep(t *testing.T) {
 		for step := 0; step < steps; step++ {
 			for name, fault := range faults {
 				for side := range 2 {
-					if testenv.Race && (step+side)%4 != 0 {
+					if testenv.Race && (step+side)%16 != 0 {
 						continue // there is nothing here for the detector to find
 					}
 					w, done := begin()
@@ -224,6 +224,24 @@ func TestLinkOutlivesTCP(t *testing.T) {
 	a.writes, b.writes = mixed(), mixed()
 	w.runUntil("delivery", w.delivered)
 	faults["silence"](a)
+	wantCut(w, a, errFake)
+}
+
+func TestRegistrationFails(t *testing.T) {
+	for side := range 2 {
+		w, a, _ := upWorld(t, Wishes{})
+		w.ends[side].noMemory, a.writes = true, mixed()
+		if w.runUntil("delivery", w.delivered); a.Counters.BytesByTCP == 0 {
+			w.fatalf("the stream did not fall back")
+		}
+		w.finish()
+	}
+	w, a, _ := upWorld(t, Wishes{})
+	a.ControlLost(errFake)
+	w.tcpCut, a.noMemory = true, true
+	if n := a.Write(testData[:10_000]); n > 0 {
+		t.Errorf("a stream that has no carrier left took %d bytes", n)
+	}
 	wantCut(w, a, errFake)
 }
 

@@ -61,6 +61,7 @@ type end struct {
 	fake  *fakeLink
 	// mute drops what this end's links send; asleep stops its whole process.
 	mute, asleep bool
+	noMemory     bool // registration fails
 	nextTick     rdma.Time
 
 	wire    []byte // written to TCP, and not yet read by the peer
