@@ -63,14 +63,15 @@ type Config struct {
 	HandshakeTimeout time.Duration
 	// KeepAlive is how soon the stream fails once the peer's host answers on no
 	// path: 3 s to a day, and 30 s by default. A program that is only slow or
-	// stopped does not count.
+	// stopped does not count, unless NoFallback is set: then it can lose the path.
 	KeepAlive time.Duration
 	// Linger is how long Close waits for a peer that acknowledges nothing. The
 	// default is 30 s.
 	Linger time.Duration
 
 	// Logger is told of failed handshakes (Warn), failovers and returns (Info),
-	// and attempts at a path (Debug). Nil discards them.
+	// and attempts at a path (Debug). Nil discards them. Its handler must not
+	// call this package, and holds up streams for as long as it blocks.
 	Logger *slog.Logger
 }
 

@@ -150,7 +150,7 @@ func (c *Conn) Write(p []byte) (int, error) {
 }
 
 // CloseWrite ends this direction: the peer reads [io.EOF] after what has been
-// written. Reading goes on.
+// written. Reading goes on, and a later Write fails with [net.ErrClosed].
 func (c *Conn) CloseWrite() (err error) {
 	c.do(func() {
 		if c.closed {

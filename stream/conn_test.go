@@ -148,9 +148,8 @@ func TestHalfCloseAndCopies(t *testing.T) {
 		if n := must(b.WriteTo(&got)); n != int64(len(data)) || !bytes.Equal(got.Bytes(), data) {
 			t.Fatalf("got %d bytes, which differ", n)
 		}
-		if _, err := a.Write([]byte{1}); err == nil {
-			t.Error("a Write after CloseWrite succeeded")
-		}
+		_, err := a.Write([]byte{1})
+		wantError(t, err, net.ErrClosed, "closed for writing")
 		transfer(t, b, a, data[:100_000], 1000)
 		if _, err := b.ReadFrom(iotest.ErrReader(errInjected)); !errors.Is(err, errInjected) {
 			t.Errorf("ReadFrom gave %v", err)
@@ -159,7 +158,7 @@ func TestHalfCloseAndCopies(t *testing.T) {
 		must(io.ReadAll(a))
 		check(a.Close())
 		wantError(t, a.Close(), net.ErrClosed, "close")
-		_, err := a.Read(data)
+		_, err = a.Read(data)
 		wantError(t, err, net.ErrClosed, "read")
 	})
 }

@@ -21,12 +21,14 @@ const network = "stream"
 const settleTime = 50 * time.Millisecond
 
 // Dialer dials streams. The zero value is ready to use.
-type Dialer struct{ Config }
+type Dialer struct {
+	Config Config
+}
 
 // DialContext is [Config.Dial] in the shape that net/http and others ask for.
 // The network is "tcp", "tcp4" or "tcp6", and the result is a [*Conn].
 func (d *Dialer) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	conn, err := d.dial(ctx, network, address)
+	conn, err := d.Config.dial(ctx, network, address)
 	if err != nil {
 		return nil, err
 	}

@@ -12,7 +12,8 @@
 //	client := &http.Client{Transport: &http.Transport{DialContext: d.DialContext}}
 //
 // Both ends must use this package. Unlike a socket, a stream keeps unacknowledged
-// data in the process: call [Conn.Close] before exiting. docs/streams.md has more.
+// data in the process: call [Conn.Close] before exiting. That waits for the peer,
+// and [Conn.Abort] does not. The manual is docs/streams.md in the repository.
 package stream
 
 import (

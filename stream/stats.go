@@ -22,8 +22,8 @@ type Stats struct {
 	BytesResent   uint64 // sent again after a change of path or damage
 	BytesByTCP    uint64 // sent by TCP, for the first time or again
 
-	// Sends, Writes and Reads count the chunks sent by RDMA in each way: in a
-	// Send, by a Write and a notice, and by a descriptor that the peer Reads.
+	// Sends, Writes and Reads count not calls, but the chunks sent by RDMA in each
+	// way: in a Send, by a Write and a notice, and by a descriptor that the peer Reads.
 	Sends, Writes, Reads uint64
 	// CreditStalls is how often data had to wait for the peer to grant room.
 	CreditStalls uint64

@@ -1,6 +1,11 @@
 package streamproto
 
-import "errors"
+import (
+	"errors"
+	"net"
+
+	"github.com/farwire/farwire/internal/rdma"
+)
 
 // Kinds of error. Package stream exports and describes most of them.
 var (
@@ -9,7 +14,7 @@ var (
 	ErrCut      = errors.New("the stream was cut")
 	ErrNoPath   = errors.New("no RDMA path")
 
-	errShutDown  = errors.New("the stream is closed for writing")
+	errShutDown  = rdma.Errorf(net.ErrClosed, "the stream is closed for writing")
 	errClosed    = errors.New("the stream is closed")
 	errDrained   = errors.New("drained to TCP")
 	errDamaged   = errors.New("data was damaged on the way")
