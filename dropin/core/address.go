@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -90,13 +91,19 @@ func fw_query_gid(port, index C.uint32_t, out *C.struct_ibv_gid_entry) C.int {
 	})
 }
 
+// adviseGID speaks without being asked, as this is the first mistake of most users and programs print only an errno.
+var adviseGID = sync.OnceFunc(func() {
+	logger.Warn("the program addresses its peer by LID, but RoCE needs a GID; tell it to use GID index 0, often with -g 0 or -x 0")
+})
+
 func pathOf(a *C.struct_ibv_ah_attr) (path verbs.Path, err error) {
 	peer, index := gidAddr(&a.grh.dgid), int(a.grh.sgid_index)
 	switch err := checkPort("ah_attr.port_num", int(a.port_num)); {
 	case err != nil:
 		return path, err
 	case a.is_global == 0:
-		return path, invalid("ah_attr.is_global is 0; RoCE addresses peers by GID, so tell the program to use GID index 0")
+		adviseGID()
+		return path, invalid("ah_attr.is_global is 0; want 1, and the peer's GID")
 	case index >= len(gids):
 		return path, invalid("grh.sgid_index is %d; allowed: 0 to %d", index, len(gids)-1)
 	case peer.IsUnspecified():

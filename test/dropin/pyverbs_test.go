@@ -28,6 +28,9 @@ func TestRDMACoreSuite(t *testing.T) {
 	output := s.run(t, "env FARWIRE_LOG=error /usr/bin/python3 tests/run_tests.py -v --dev farwire0").Wait(t)
 	passes := len(regexp.MustCompile(`(?m)(^|\.\.\. )ok$`).FindAllString(output, -1))
 	t.Logf("%d passes; %s", passes, regexp.MustCompile(`Ran \d+ tests(?s).*`).FindString(output))
+	for reason, count := range skipReasons(output) {
+		t.Logf("%3d skipped: %s", count, reason)
+	}
 	if passes < minPasses {
 		t.Errorf("%d tests passed; want at least %d\n%s", passes, minPasses, output)
 	}
@@ -38,4 +41,12 @@ func TestRDMACoreSuite(t *testing.T) {
 			t.Errorf("%s did not pass", name)
 		}
 	}
+}
+
+func skipReasons(output string) map[string]int {
+	counts := map[string]int{}
+	for _, match := range regexp.MustCompile(`(?m)skipped ['"](.*)['"]$`).FindAllStringSubmatch(output, -1) {
+		counts[match[1]]++
+	}
+	return counts
 }

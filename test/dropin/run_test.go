@@ -44,6 +44,14 @@ func TestPortHeldByAnotherUser(t *testing.T) {
 	mustContain(t, s.user(t, s.farwire, "run", "--device", "roce://:4792", "ibv_devinfo").Wait(t), "PORT_ACTIVE")
 }
 
+func TestAForgottenGIDGetsAdvice(t *testing.T) {
+	s := newSandbox(t, "ibv_rc_pingpong")
+	server := s.run(t, "env -u FARWIRE_LOG ibv_rc_pingpong -p 20000")
+	s.AwaitTCP(t, 20000)
+	s.run(t, "ibv_rc_pingpong -p 20000 localhost")
+	server.AwaitOutput(t, "use GID index 0, often with -g 0")
+}
+
 func TestMakeNamesWhatItLacks(t *testing.T) {
 	needCompiler(t)
 	for compiler, want := range map[string]string{"false": "apt-get install gcc", "cc -nostdinc": "apt-get install libc6-dev"} {
