@@ -37,6 +37,9 @@ func (qp *QP) PollTransmit(now rdma.Time, buf []byte) (*Transmit, bool) {
 	return &e.batch.Transmit, e.fill(now, qp)
 }
 
+// HasUnsent reports whether a standard-mode QP has requests to send, or send again.
+func (qp *QP) HasUnsent() bool { return qp.requester.cursor < qp.sends.Tail() }
+
 // Join takes an RC QP from StateReset to StateRTS with no packet sent, as if it
 // had met peer long ago and knew the path. The MTU may be any size.
 func (qp *QP) Join(now rdma.Time, peer *QP, route Route, mtu int, rtt time.Duration) error {
