@@ -34,6 +34,7 @@ It tunes the first variant unless told. --out writes sonic-patch.json, for
 	flags.IntVar(&options.Trials, "trials", 32, "try this `many` settings")
 	flags.IntVar(&options.SearchSeeds, "seeds", 2, "score each on this `many` seeds")
 	flags.IntVar(&options.ConfirmSeeds, "confirm", 4, "confirm the best on this `many` other seeds")
+	flags.BoolVar(&options.BySlowdown, "slowdown", false, "minimise the p99 of flows' slowdown instead, which favours short flows")
 	seed := flags.Uint64("seed", 0, "the first seed (default the scenario's, or 1)")
 	out, asJSON := flags.String("out", "", "`folder` for the SONiC patch"), cli.JSONFlag(flags)
 
@@ -71,10 +72,11 @@ It tunes the first variant unless told. --out writes sonic-patch.json, for
 }
 
 func describeTuning(o *tune.Outcome, seeds int) string {
-	table := report.Table{Header: []string{fmt.Sprintf("on %d fresh seeds", seeds), "p99", "pauses", "drops", "unfinished"}}
+	table := report.Table{Header: []string{fmt.Sprintf("on %d fresh seeds", seeds), "p99", "p99 slowdown", "pauses", "drops", "unfinished"}}
 	for i, s := range []tune.Score{o.Baseline, o.Tuned, o.Learning} {
 		name := []string{"as given", "best found", "best found, but learning ECN"}[i]
-		table.Rows = append(table.Rows, []string{name, fmt.Sprintf("%.1fus", s.P99), fmt.Sprint(s.Pauses), fmt.Sprint(s.Drops), fmt.Sprint(s.Unfinished)})
+		table.Rows = append(table.Rows, []string{name, fmt.Sprintf("%.1fus", s.P99), fmt.Sprintf("%.2f", s.P99Slowdown),
+			fmt.Sprint(s.Pauses), fmt.Sprint(s.Drops), fmt.Sprint(s.Unfinished)})
 	}
 	if len(o.Settings) == 0 {
 		return output.Columns(table) + "\nNothing found beats the scenario's own settings. Keep them, or raise --trials.\n"

@@ -1,5 +1,7 @@
 package cc
 
+import "math"
+
 // This file holds what the rate-based algorithms of NICs share: NICDCQCN, Timely,
 // HPCC and DCTCP. They need Params.LineRate, so only the simulator runs them.
 
@@ -24,7 +26,10 @@ func newNICRate(n NICParams, p Params) nicRate {
 	return nicRate{NICParams: n, rate: p.LineRate, line: p.LineRate, most: p.MaxWindow}
 }
 
-func (n *nicRate) clamp(rate float64) float64 { return min(max(rate, n.MinRate), n.line) }
+// clamp keeps a rate within its bounds, and to whole bits a second.
+func (n *nicRate) clamp(rate float64) float64 {
+	return min(max(math.Floor(8*rate)/8, n.MinRate), n.line)
+}
 
 func (n *nicRate) limits() (window int, rate float64) {
 	switch {

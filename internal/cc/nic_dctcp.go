@@ -24,8 +24,9 @@ func (d *dctcp) OnAck(ack Ack) {
 	if newRound {
 		if d.started {
 			d.alpha += d.gain * (float64(d.marked)/float64(max(d.acked, 1)) - d.alpha)
+			d.acked, d.marked = 0, 0
 		}
-		d.started, d.acked, d.marked = true, 0, 0
+		d.started = true
 		d.round.set(&ack)
 	}
 	d.recovering = d.recovering && !d.recovery.passed(&ack)

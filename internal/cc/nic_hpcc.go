@@ -8,11 +8,14 @@ import (
 
 // Hop is what a switch port writes into a packet as it sends it.
 type Hop struct {
-	At     uint32  // nanoseconds; it wraps
-	Sent   uint32  // bytes before this packet; it wraps
-	Queued uint32  // bytes behind it
-	Rate   float32 // bytes a second
+	At     uint32 // nanoseconds; it wraps
+	Sent   uint32 // bytes before this packet; it wraps
+	Queued uint32 // bytes behind it
+	Rate   uint32 // units of RateUnit
 }
+
+// RateUnit is the unit of Hop.Rate, in bytes a second: 100 kb/s.
+const RateUnit = 12500
 
 // Telemetric is a Controller that reads what switches report.
 type Telemetric interface {
@@ -92,7 +95,7 @@ func (h *hpcc) steer(hops []Hop, newRound bool) {
 		if h.Window > 0 {
 			queueRate = float64(min(hop.Queued, before.Queued)) * h.line / float64(h.Window)
 		}
-		use := (float64(hop.Sent-before.Sent)*1e9/span + queueRate) / float64(hop.Rate)
+		use := (float64(hop.Sent-before.Sent)*1e9/span + queueRate) / (float64(hop.Rate) * RateUnit)
 		*before, heard = hop, true
 		if h.params.RatePerHop {
 			least = min(least, h.update(&h.loads[i], use, span, newRound))

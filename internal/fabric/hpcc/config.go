@@ -13,19 +13,19 @@ import (
 
 // config is config.txt.
 type config struct {
-	nic                    model.NIC
-	topologyFile, flowFile string
-	payload                int
-	stop                   float64
-	buffer                 units.Size
-	marking, backToChunk   bool
-	varWindow, fastReact   bool
-	dctcpStep              units.Rate
-	telemetryUnit          int
-	errorRate              float64
-	kmin, kmax, pmax       map[units.Rate]float64
-	downAt                 units.Time
-	downA, downB           int
+	nic                         model.NIC
+	topologyFile, flowFile      string
+	payload, ackInterval        int
+	stop                        float64
+	buffer                      units.Size
+	marking, backToChunk        bool
+	varWindow, fastReact, paced bool
+	dctcpStep                   units.Rate
+	telemetryUnit               int
+	errorRate                   float64
+	kmin, kmax, pmax            map[units.Rate]float64
+	downAt                      units.Time
+	downA, downB                int
 }
 
 // The values that ns-3 has where a key is left out. It has none for the rates.
@@ -34,10 +34,10 @@ func defaultConfig() *config {
 		nic: model.NIC{
 			Control: model.DCQCN, MinRate: 100 * units.Mbps, Gain: 1.0 / 16, FastStages: 5, Windowed: true, GlobalRTT: true,
 			AlphaPeriod: 55 * units.Microsecond, DecreasePeriod: 4 * units.Microsecond, IncreasePeriod: 1500 * units.Microsecond,
-			Step: 5 * units.Mbps, HyperStep: 50 * units.Mbps, Target: 0.95, AdditiveStages: 5, AckEvery: 1, AckPriority: -1,
+			Step: 5 * units.Mbps, HyperStep: 50 * units.Mbps, Target: 0.95, AdditiveStages: 5, RatePerHop: true, AckEvery: 1, AckPriority: -1,
 		},
 		payload: 1000, stop: 3.01, buffer: 16 * units.MiB,
-		marking: true, fastReact: true, dctcpStep: units.Gbps, telemetryUnit: 1,
+		marking: true, fastReact: true, paced: true, dctcpStep: units.Gbps, telemetryUnit: 1,
 	}
 }
 
@@ -73,15 +73,6 @@ func byRate(into *map[units.Rate]float64, most float64) reader {
 	}
 }
 
-// only takes a key for which one value alone is simulated.
-func only(value int, why string) reader {
-	return func(r *text.Row, key string) {
-		if got := r.Int(key, 0, 1<<31); got != value {
-			r.Failf("%s %d is not simulated (%s); use %d", key, got, why, value)
-		}
-	}
-}
-
 func (c *config) readers() map[string]reader {
 	n := &c.nic
 	readers := map[string]reader{
@@ -97,8 +88,8 @@ func (c *config) readers() map[string]reader {
 		"U_TARGET": number(&n.Target, 0.01, 10), "MI_THRESH": whole(&n.AdditiveStages, 0, 1<<30), "FAST_REACT": flag(&c.fastReact),
 		"INT_MULTI": whole(&c.telemetryUnit, 1, 1024), "MULTI_RATE": flag(&n.RatePerHop), "SAMPLE_FEEDBACK": flag(&n.SkipEmpty),
 		"ACK_HIGH_PRIO": flag(&n.AcksIgnorePause), "ERROR_RATE_PER_LINK": number(&c.errorRate, 0, 1), "L2_BACK_TO_ZERO": flag(&c.backToChunk),
-		"RATE_BOUND":      only(1, "senders always keep to their rate"),
-		"L2_ACK_INTERVAL": only(1, "in ns-3 other values do not coalesce ACKs as documented"),
+		"RATE_BOUND":      flag(&c.paced),
+		"L2_ACK_INTERVAL": whole(&c.ackInterval, 1, 1<<30),
 	}
 	// These have no effect in ns-3, or only on where it writes what.
 	for _, key := range []string{
@@ -142,10 +133,15 @@ func readConfig(f text.File) (*config, error) {
 			return nil, r.Err
 		}
 	}
+	// ns-3 compares the interval with the sequence number, so up to a payload it has no effect.
+	if c.ackInterval > c.payload {
+		return nil, fmt.Errorf("%s: L2_ACK_INTERVAL %d is not simulated, as in ns-3 it does not coalesce ACKs; use 1", f.Name, c.ackInterval)
+	}
 	if c.topologyFile == "" || c.flowFile == "" {
 		return nil, fmt.Errorf("%s: TOPOLOGY_FILE and FLOW_FILE are both needed", f.Name)
 	}
-	c.nic.FixedWindow, c.nic.OncePerRound, c.nic.MinRate = !c.varWindow, !c.fastReact, max(c.nic.MinRate, units.Mbps)
+	c.nic.FixedWindow, c.nic.OncePerRound, c.nic.Unpaced = !c.varWindow, !c.fastReact, !c.paced
+	c.nic.MinRate = max(c.nic.MinRate, units.Mbps)
 	if c.nic.Control == model.DCTCP {
 		c.nic.Step = c.dctcpStep
 	}

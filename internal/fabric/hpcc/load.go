@@ -60,6 +60,9 @@ func readBeside(config, name string) (text.File, error) {
 	return text.File{}, fmt.Errorf("%s names %s, which is neither beside it nor in the working folder", config, name)
 }
 
+// controlPriority is 0, which goes first and bypasses the buffer.
+const controlPriority model.PrioritySet = 1
+
 // ns-3's constants.
 const (
 	baseHeader, ackHeader, leastAck, pauseSize = 48, 46, 60, 43
@@ -76,7 +79,7 @@ func (c *config) build(topology, flows text.File) (*model.Model, error) {
 		Seed: 1, Limit: nanoseconds(c.stop),
 		Wire: model.Wire{Dialect: model.NS3, MTU: c.payload, Header: baseHeader + extra, Ack: max(leastAck, ackHeader+extra), Pause: pauseSize},
 		Switch: model.Switch{
-			Buffer: c.buffer, Lossless: math.MaxUint8, Reserve: reserve, XonOffset: xonOffset,
+			Buffer: c.buffer, Lossless: ^controlPriority, Strict: controlPriority, Reserve: reserve, XonOffset: xonOffset,
 			TelemetryBytes: telemetryBytes * c.telemetryUnit, TelemetryQueue: telemetryQueue * c.telemetryUnit,
 		},
 	}
@@ -139,7 +142,11 @@ func (c *config) configureLinks(m *model.Model) error {
 // nanoseconds truncates as ns-3 does, so 2.001 s is 2000999999 ns.
 func nanoseconds(seconds float64) units.Time {
 	whole, fraction := math.Modf(seconds)
-	return units.Time(whole)*units.Second + units.Time(fraction*1e9)*units.Nanosecond
+	ns := math.Floor(fraction * 1e9)
+	if math.FMA(fraction, 1e9, -ns) < 0 { // the product was rounded up
+		ns--
+	}
+	return units.Time(whole)*units.Second + units.Time(ns)*units.Nanosecond
 }
 
 // Build returns the model with another seed, unless that is nil. It takes the

@@ -71,7 +71,7 @@ type Switch struct {
 	// A queue paused for WatchdogDetect drops for WatchdogRestore. 0 is no watchdog.
 	WatchdogDetect, WatchdogRestore units.Time
 
-	LossyAlpha float64 // the share of the free pool that a lossy queue may hold
+	LossyAlpha float64 // the share of the free pool that a lossy queue may hold; 0 takes no account of them
 	Trim       bool    // a full lossy queue forwards the header
 	Spray      bool    // each packet picks a next hop afresh
 	LearnECN   bool    // each queue adapts its thresholds
@@ -161,6 +161,7 @@ type NIC struct {
 	// Windowed caps flight at one bandwidth-delay product: the pair's own, or with
 	// GlobalRTT the fabric's largest. It shrinks with the rate unless FixedWindow.
 	Windowed, FixedWindow, GlobalRTT bool
+	Unpaced                          bool // the rate acts only through the window
 
 	AlphaPeriod, DecreasePeriod, IncreasePeriod units.Time // DCQCN
 	FastStages                                  int
@@ -177,8 +178,8 @@ type NIC struct {
 	// AcksIgnorePause lets a paused host go on acknowledging.
 	AcksIgnorePause bool
 	ResendDelay     units.Time // 0 for the transport's own
-	// Grant is what extended mode's receiver lets all senders have in flight; 0
-	// derives it from the round trip.
+	// Grant is what extended mode's receiver lets all senders have in flight, as
+	// behind a socket; 0 for no limit.
 	Grant units.Size
 	PCIe  units.Rate // 0 for no limit
 

@@ -74,12 +74,27 @@ func (r *Routes) far(p Port) int {
 	return to
 }
 
+func (r *Routes) root(host int) int {
+	if ports := r.Ports[host]; len(ports) == 1 && r.m.Nodes[r.far(ports[0])].IsSwitch() {
+		return r.far(ports[0])
+	}
+	return host
+}
+
+// count returns how many entries all the tables would have.
+func (r *Routes) count() int {
+	roots := map[int]bool{}
+	for node, index := range r.SwitchIndex {
+		if index < 0 {
+			roots[r.root(node)] = true
+		}
+	}
+	return len(roots) * len(r.switches)
+}
+
 // To returns the table for reaching a host. It stays valid through SetDown.
 func (r *Routes) To(host int) *Table {
-	root := host
-	if ports := r.Ports[host]; len(ports) == 1 && r.m.Nodes[r.far(ports[0])].IsSwitch() {
-		root = r.far(ports[0])
-	}
+	root := r.root(host)
 	if r.tables[root] == nil {
 		r.tables[root] = &Table{Root: root}
 		r.fill(r.tables[root])

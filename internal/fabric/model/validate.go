@@ -17,6 +17,8 @@ const (
 	MaxBuffer  = 64 << 30
 	MinRate    = units.Mbps
 	MaxTime    = 1000 * units.Second
+	// MaxRoutes bounds the switches times the places that hosts are attached at.
+	MaxRoutes = 1 << 25
 )
 
 // Validate returns the first reason why m cannot be run. Readers have checked
@@ -75,6 +77,9 @@ func (m *Model) ValidateFabric() error {
 			continue
 		}
 		return fmt.Errorf("link %s %s", m.PortName(Port(2*i)), problem)
+	}
+	if count := NewRoutes(m).count(); count > MaxRoutes {
+		return fmt.Errorf("the switches would need %d routes; the limit is %d", count, MaxRoutes)
 	}
 	return nil
 }

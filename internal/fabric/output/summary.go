@@ -29,14 +29,15 @@ type Totals struct {
 
 // Figures describe a set of flows. Times are of those that finished.
 type Figures struct {
-	Flows       int     `json:"flows"`
-	Finished    int     `json:"finished"`
-	MeanFCT     float64 `json:"mean_fct_us"`
-	P99FCT      float64 `json:"p99_fct_us"`
-	MaxFCT      float64 `json:"max_fct_us"`
-	P50Slowdown float64 `json:"p50_slowdown"`
-	P99Slowdown float64 `json:"p99_slowdown"`
-	MeanGbps    float64 `json:"mean_gbps"`
+	Flows        int     `json:"flows"`
+	Finished     int     `json:"finished"`
+	MeanFCT      float64 `json:"mean_fct_us"`
+	P99FCT       float64 `json:"p99_fct_us"`
+	MaxFCT       float64 `json:"max_fct_us"`
+	MeanSlowdown float64 `json:"mean_slowdown"`
+	P50Slowdown  float64 `json:"p50_slowdown"`
+	P99Slowdown  float64 `json:"p99_slowdown"`
+	MeanGbps     float64 `json:"mean_gbps"`
 	// A job is an operation of several flows, timed from its first start to its last finish.
 	Jobs    int     `json:"jobs_finished,omitempty"`
 	MeanJob float64 `json:"mean_job_us,omitempty"`
@@ -218,7 +219,7 @@ func (s *samples) figures() Figures {
 	}
 	return Figures{
 		Flows: s.flows, Finished: len(s.times), MeanFCT: mean(s.times), P99FCT: percentile(s.times, 99), MaxFCT: percentile(s.times, 100),
-		P50Slowdown: percentile(s.slowdowns, 50), P99Slowdown: percentile(s.slowdowns, 99), MeanGbps: mean(s.rates),
+		MeanSlowdown: mean(s.slowdowns), P50Slowdown: percentile(s.slowdowns, 50), P99Slowdown: percentile(s.slowdowns, 99), MeanGbps: mean(s.rates),
 		Jobs: len(s.jobs), MeanJob: mean(s.jobs), P99Job: percentile(s.jobs, 99),
 	}
 }

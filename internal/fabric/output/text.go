@@ -38,14 +38,14 @@ func List(items []string) string {
 
 // comparison has a row for each run, and below it for each of its groups if it has several.
 func (s *Summary) comparison() report.Table {
-	t := report.Table{Header: []string{"run", "finished", "mean FCT", "p99 FCT", "max FCT", "p99 slowdown", "mean rate"}}
+	t := report.Table{Header: []string{"run", "finished", "mean FCT", "p99 FCT", "max FCT", "slowdown", "its p99", "mean rate"}}
 	if s.Jobs > 0 {
 		t.Header = append(t.Header, "mean job", "p99 job")
 	}
 	t.Header = append(t.Header, "pauses", "drops", "resent", "peak queue")
 	row := func(name string, f *Figures, rest ...any) {
 		cells := []string{name, fmt.Sprintf("%d/%d", f.Finished, f.Flows), micros(f.MeanFCT), micros(f.P99FCT), micros(f.MaxFCT),
-			decimal(f.P99Slowdown, ""), decimal(f.MeanGbps, "Gbps")}
+			decimal(f.MeanSlowdown, ""), decimal(f.P99Slowdown, ""), decimal(f.MeanGbps, "Gbps")}
 		if s.Jobs > 0 {
 			cells = append(cells, micros(f.MeanJob), micros(f.P99Job))
 		}

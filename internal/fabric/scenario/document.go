@@ -132,7 +132,7 @@ type hosts struct {
 	AckEvery      int        `key:"ack_every" range:"1 256"`
 	AckPriority   int        `key:"ack_priority" range:"0 7"`
 	ResendTimeout units.Time `key:"resend_timeout" range:"1e6 5e11"`
-	Grant         units.Size `key:"grant" range:"16384 1e10"`
+	Grant         units.Size `key:"grant" range:"16384 1e9"`
 	PCIe          units.Rate `key:"pcie" range:"1e6 1e14"`
 	HiddenFence   bool       `key:"hidden_fence"`
 	HeadOfLine    bool       `key:"head_of_line"`

@@ -100,11 +100,15 @@ func (e *end) findPort() {
 		e.port = e.host.loopback
 		return
 	}
+	before := e.port
 	e.table, e.last = s.routes.To(there), &s.ports[s.routes.Ports[there][0].Reverse()]
 	if next := s.routes.Next(here, there); len(next) > 0 {
 		e.port = &s.ports[next[choose(&e.tuple, nicSeed, len(next))]]
 	} else if e.port == nil {
 		e.port = &s.ports[s.routes.Ports[here][0]]
+	}
+	if r := e.port.rotation; r != nil && e.port != before && e == &e.conn.sender {
+		r.conns = append(r.conns, e.conn)
 	}
 }
 
@@ -166,6 +170,13 @@ func (c *connection) offer() {
 		return
 	}
 	p := c.sender.port
+	if p.rotation != nil {
+		if line := &p.classes[c.class]; p.paused != 0 && line.isPaused() {
+			c.hold(line.pfc.heldBy)
+		}
+		p.kick()
+		return
+	}
 	if c.waitingIn == nil {
 		if c.nextAt > max(c.sim.now, p.busyUntil) && !c.sender.host.nic.HeadOfLine {
 			c.control.wasPaced = true
@@ -224,7 +235,12 @@ func (c *connection) setPace() {
 
 // repace lets a new rate move the packet that is waiting. In ns-3 only HPCC does.
 func (c *connection) repace() {
-	if c.nextAt > c.sim.now && (c.sim.wire.Dialect != model.NS3 || c.control.telemetric != nil) {
+	switch r := c.sender.port.rotation; {
+	case r != nil && c.control.telemetric != nil:
+		c.control.Limits(c.sim.clock())
+		c.setPace()
+		r.hasten(c.nextAt)
+	case r == nil && c.nextAt > c.sim.now:
 		c.control.Limits(c.sim.clock())
 		if c.setPace(); c.waitingIn == nil {
 			c.offer()

@@ -21,6 +21,7 @@ type control struct {
 
 	engineSeesMarks bool
 	windowIsPayload bool
+	unpaced         bool
 	wasPaced        bool
 
 	path     pathFigures
@@ -47,7 +48,7 @@ func (e *end) newController(p cc.Params) cc.Controller {
 	}
 	c.Controller, c.packetSize = algorithm(nic, path)(p), p.PacketSize
 	c.telemetric, _ = c.Controller.(cc.Telemetric)
-	c.windowIsPayload = nic.Windowed && nic.Control != model.Farwire
+	c.windowIsPayload, c.unpaced = nic.Windowed && nic.Control != model.Farwire, nic.Unpaced
 	usesCNPs := nic.Control == model.DCQCN || nic.Control == model.Farwire
 	c.engineSeesMarks = nic.Extended || usesCNPs && s.wire.Dialect != model.NS3
 	return c
@@ -100,7 +101,9 @@ func (c *control) OnAck(ack cc.Ack) {
 }
 
 func (c *control) Limits(now rdma.Time) (window int, rate float64) {
-	window, c.rate = c.Controller.Limits(now)
+	if window, c.rate = c.Controller.Limits(now); c.unpaced {
+		c.rate = 0
+	}
 	if c.windowIsPayload {
 		mtu := c.conn.sim.wire.MTU
 		window = (window + mtu - 1) / mtu * c.packetSize

@@ -66,17 +66,29 @@ func (c *class) blame() *tree {
 	if c.rootOf != nil {
 		return c.rootOf
 	}
-	cause := fmt.Sprintf("more traffic is routed over the link than its %v", p.link.Rate)
-	if p.isBus {
-		cause = fmt.Sprintf("slow receiver: more arrives than the %v of the host's PCIe bus", p.link.Rate)
-	} else if p.peer.isNIC {
-		cause = fmt.Sprintf("incast: more is sent to %s than the %v of its link", p.peer.node.host.name(), p.link.Rate)
-	}
-	c.rootOf, p.watched = s.newTree(c.name(), cause), true
+	c.rootOf, p.watched = s.newTree(c.name(), c.whyLong()), true
 	for pkt := c.queue.head; pkt != nil; pkt = pkt.next {
 		pkt.conn.feed(c.rootOf)
 	}
 	return c.rootOf
+}
+
+func (c *class) whyLong() string {
+	p := c.port
+	switch {
+	case p.isBus:
+		return fmt.Sprintf("slow receiver: more arrives than the %v of the host's PCIe bus", p.link.Rate)
+	case p.replayed:
+		return "the link stalls to send damaged frames again"
+	case !p.toNIC:
+		return fmt.Sprintf("more traffic is routed over the link than its %v", p.link.Rate)
+	}
+	for pkt := c.queue.head; pkt != nil; pkt = pkt.next {
+		if pkt.kind == dataPacket && pkt.conn.sender.host != c.queue.head.conn.sender.host {
+			return fmt.Sprintf("incast: more is sent to %s than the %v of its link", p.peerNode.host.name(), p.link.Rate)
+		}
+	}
+	return fmt.Sprintf("traffic for %s arrives faster than the %v of its link", p.peerNode.host.name(), p.link.Rate)
 }
 
 func (s *sim) notePause(c *class) {
@@ -114,6 +126,13 @@ func (s *sim) logPause(c *class, paused bool) {
 
 // waiting yields the connections in line in a NIC's class.
 func (c *class) waiting(yield func(*connection) bool) {
+	if r := c.port.rotation; r != nil {
+		for _, conn := range r.conns {
+			if conn.class == c.index && conn.hasWork && !r.hasLost(conn) && !yield(conn) {
+				return
+			}
+		}
+	}
 	if c.senders == nil {
 		return
 	}

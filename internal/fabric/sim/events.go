@@ -1,7 +1,6 @@
 package sim
 
 import (
-	"cmp"
 	"container/heap"
 	"math/bits"
 	"slices"
@@ -21,8 +20,16 @@ func (a action) fire(*packet) { a() }
 type event struct {
 	target target
 	packet *packet
-	offset int32 // picoseconds into its slot
-	lines  int32 // how many of the packet's cache lines the target reads
+	order  uint32 // decides among simultaneous events; it wraps
+	offset uint16 // picoseconds into its slot
+	lines  uint16 // how many of the packet's cache lines the target reads
+}
+
+func (e *event) compare(other *event) int {
+	if e.offset != other.offset {
+		return int(e.offset) - int(other.offset)
+	}
+	return int(int32(e.order - other.order))
 }
 
 // The calendar has a slot for each nanosecond of the near future.
@@ -31,7 +38,7 @@ const (
 	slotWidth = units.Nanosecond
 )
 
-// calendar yields events by time, and simultaneous ones in the order added. Near
+// calendar yields events by time, and simultaneous ones by their order. Near
 // events cost the same however many there are, and only far ones need a heap.
 type calendar struct {
 	current  []event // the present slot, sorted
@@ -41,13 +48,12 @@ type calendar struct {
 	occupied [slotCount / 64]uint64
 	spare    [][]event
 	far      farEvents
-	added    uint64
 }
 
-func (c *calendar) add(at units.Time, to target, p *packet, lines int32) {
-	slot, offset := int64(uint64(at)/uint64(slotWidth)), int32(uint64(at)%uint64(slotWidth))
+func (c *calendar) add(at units.Time, order uint32, to target, p *packet, lines uint16) {
+	slot, offset := int64(uint64(at)/uint64(slotWidth)), uint16(uint64(at)%uint64(slotWidth))
 	if uint64(slot-c.present-1) >= slotCount-1 {
-		c.addElsewhere(slot, event{to, p, offset, lines})
+		c.addElsewhere(slot, event{to, p, order, offset, lines})
 		return
 	}
 	i := uint64(slot) % slotCount
@@ -59,7 +65,7 @@ func (c *calendar) add(at units.Time, to target, p *packet, lines int32) {
 	// Copying a whole event in would wait for earlier stores that missed the cache.
 	*events = (*events)[:n+1]
 	e := &(*events)[n]
-	e.target, e.packet, e.offset, e.lines = to, p, offset, lines
+	e.target, e.packet, e.order, e.offset, e.lines = to, p, order, offset, lines
 }
 
 func (c *calendar) grow(i uint64) {
@@ -73,13 +79,12 @@ func (c *calendar) grow(i uint64) {
 // addElsewhere adds an event of the present slot or the far future.
 func (c *calendar) addElsewhere(slot int64, e event) {
 	if slot > c.present {
-		c.added++
-		c.far = append(c.far, farEvent{e, slot, c.added})
+		c.far = append(c.far, farEvent{e, slot})
 		heap.Fix(&c.far, len(c.far)-1)
 		return
 	}
 	i := len(c.current)
-	for i > c.taken && c.current[i-1].offset > e.offset {
+	for i > c.taken && c.current[i-1].compare(&e) > 0 {
 		i--
 	}
 	c.current = slices.Insert(c.current, i, e)
@@ -118,7 +123,6 @@ func (c *calendar) advance() bool {
 	} else if !near {
 		return false
 	}
-	// Far events were added before any near one of their slot.
 	events := c.current[:0]
 	for len(c.far) > 0 && c.far[0].slot == slot {
 		events = append(events, c.far.take())
@@ -155,15 +159,15 @@ func (c *calendar) prepare() {
 func sortByTime(events []event) {
 	const short = 48
 	for i := 1; i < len(events); i++ {
-		if events[i-1].offset <= events[i].offset {
+		if events[i-1].compare(&events[i]) <= 0 {
 			continue
 		}
 		if len(events) > short {
-			slices.SortStableFunc(events, func(a, b event) int { return cmp.Compare(a.offset, b.offset) })
+			slices.SortFunc(events, func(a, b event) int { return a.compare(&b) })
 			return
 		}
 		e, j := events[i], i
-		for ; j > 0 && events[j-1].offset > e.offset; j-- {
+		for ; j > 0 && events[j-1].compare(&e) > 0; j-- {
 			events[j] = events[j-1]
 		}
 		events[j] = e
@@ -172,8 +176,7 @@ func sortByTime(events []event) {
 
 type farEvent struct {
 	event
-	slot  int64
-	order uint64
+	slot int64
 }
 
 // farEvents is kept in order by heap.Fix alone, as Push and Pop would allocate.
@@ -185,8 +188,7 @@ func (h *farEvents) Push(any)      {}
 func (h *farEvents) Pop() any      { return nil }
 
 func (h *farEvents) Less(i, j int) bool {
-	a, b := &(*h)[i], &(*h)[j]
-	return a.slot < b.slot || a.slot == b.slot && a.order < b.order
+	return (*h)[i].slot < (*h)[j].slot
 }
 
 func (h *farEvents) take() event {

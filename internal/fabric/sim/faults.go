@@ -41,6 +41,7 @@ func (s *sim) setLink(link int, down bool) {
 			if c := s.flows[i].conn; c != nil && !c.closed {
 				c.sender.findPort()
 				c.receiver.findPort()
+				c.offer()
 			}
 		}
 	})

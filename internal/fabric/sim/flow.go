@@ -44,18 +44,18 @@ func (s *sim) addFlows() {
 		if f.SourcePort == 0 {
 			f.SourcePort, f.DestPort = uint16(firstSourcePort+s.random.IntN(1<<16-firstSourcePort)), wire.Port
 		}
-		to := s.nodes[f.To].host
 		if f.path = s.measure(f.From, f.To); s.nodes[f.From].host.nic.HiddenFence {
 			f.Depth = 1
 		}
 		f.unposted, f.result.Ideal = f.Size, s.ideal(f)
-		largest, to.longestRTT = max(largest, min(f.Message, f.Size)), max(to.longestRTT, f.path.rtt)
+		largest = max(largest, min(f.Message, f.Size))
 		for _, before := range f.After {
 			s.flows[before].dependants = append(s.flows[before].dependants, f)
 		}
 		if f.awaited = cmp.Or(f.AfterCount, len(f.After)); f.awaited == 0 {
 			s.result.Begin = min(s.result.Begin, f.Start)
-			s.expect(f.Start, func() { s.start(f) })
+			// It comes after all else that happens at that moment, as in ns-3.
+			s.expect(f.Start, func() { s.expect(s.now, func() { s.start(f) }) })
 		}
 	}
 	s.region = make([]byte, largest)

@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"cmp"
 	"encoding/binary"
 	"math/rand/v2"
 	"net/netip"
@@ -32,21 +33,18 @@ type host struct {
 
 	bus, loopback *port // nil without a PCIe limit
 	busByteTime   float64
-	longestRTT    units.Time // of the flows towards it
 	storming      bool
 }
 
 const (
 	domain = 1
-	// A standard-mode NIC has no socket buffer to protect.
+	// A NIC places data as it comes, and has no socket buffer to protect.
 	boundlessBuffer = 1 << 42
 	// The engine grants this share of its buffer to senders in extended mode.
 	grantedEighths = 3
-	// By default that is so many round trips at line rate.
-	grantedRoundTrips = 2
-	leastGrant        = 128 * units.KiB
-	timerFloor        = 50 * time.Microsecond
-	ns3NakInterval    = 500 * time.Microsecond
+	largestGrant   = 1 << 30
+	timerFloor     = 50 * time.Microsecond
+	ns3NakInterval = 500 * time.Microsecond
 )
 
 var sourcePorts = [transport.MaxPaths]uint16{wire.Port, 1, 2, 3, 4, 5, 6, 7}
@@ -76,21 +74,10 @@ func (h *host) boot() {
 		config.Tuning.NakInterval = ns3NakInterval
 	}
 	if h.nic.Extended {
-		config.Mode, config.Buffer = rdma.ModeExtended, int(h.grant())*8/grantedEighths
+		config.Mode, config.Buffer = rdma.ModeExtended, int(cmp.Or(h.nic.Grant, largestGrant))*8/grantedEighths
 	}
 	h.engine, h.cq = transport.New(config), queues.NewCQ(1<<30, nil, config.OnEvent)
 	h.key = h.engine.Keys.Register(domain, s.region, 0, rdma.LocalWrite|rdma.RemoteWrite).Key()
-}
-
-func (h *host) grant() units.Size {
-	if h.nic.Grant > 0 {
-		return h.nic.Grant
-	}
-	var rate units.Rate
-	for _, p := range h.sim.routes.Ports[h.node.id] {
-		rate += h.sim.m.Links[p.Link()].Rate
-	}
-	return max(rate.Carries(grantedRoundTrips*h.longestRTT), leastGrant)
 }
 
 func (h *host) receive(in *port, pkt *packet) {
@@ -130,7 +117,9 @@ func (h *host) deliver(to *end, pkt *packet) {
 	if c.control.echo = nil; pkt.kind == replyPacket {
 		c.repace()
 	}
-	h.settle(pkt)
+	if h.settle(pkt); to.port.rotation != nil {
+		to.port.kick()
+	}
 	s.free(pkt)
 }
 
@@ -199,12 +188,16 @@ func (h *host) nextData(from *class) *packet {
 		c.offer()
 		return nil
 	}
+	return c.nextPacket()
+}
+
+func (c *connection) nextPacket() *packet {
 	c.hasWork = false
 	pkt := c.sender.poll(dataPacket, c.class)
 	if pkt != nil {
-		pkt.traced, pkt.sentAt = c.control.telemetric != nil, s.clock()
+		pkt.traced, pkt.sentAt = c.control.telemetric != nil, c.sim.clock()
 		c.paceAfter(pkt.size)
 	}
-	h.settle(nil)
+	c.sender.host.settle(nil)
 	return pkt
 }

@@ -32,7 +32,7 @@ func (s *sim) measure(from, to int) pathFigures {
 		f.byteTime += p.byteTime
 		f.rtt += p.latency + p.peer.latency
 		if s.wire.Dialect == model.NS3 {
-			f.rtt += s.span(int32(s.wire.MTU), p.byteTime)
+			f.rtt += p.link.Rate.Takes(units.Size(s.wire.MTU)) / units.Nanosecond * units.Nanosecond
 		} else {
 			f.rtt += s.span(int32(s.wire.MTU+s.wire.Header), p.byteTime) + s.span(int32(s.wire.Ack), p.byteTime)
 		}

@@ -52,8 +52,8 @@ const (
 	// path, the last switch takes the place of the one before.
 	maxHops     = 6
 	cacheLine   = 64
-	packetLines = int32(unsafe.Sizeof(packet{}) / cacheLine)
-	hopsInLine  = int32(cacheLine / unsafe.Sizeof(cc.Hop{}))
+	packetLines = uint16(unsafe.Sizeof(packet{}) / cacheLine)
+	hopsInLine  = uint16(cacheLine / unsafe.Sizeof(cc.Hop{}))
 )
 
 // ingress returns the account that a queued packet is charged to.

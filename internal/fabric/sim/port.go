@@ -15,8 +15,9 @@ type port struct {
 	busyUntil units.Time
 	latency   units.Time // until the peer has a frame that has left
 	byteTime  float64    // picoseconds
-	sent      uint64     // bytes
-	byteRate  float32
+	sent      uint32     // bytes; it wraps
+	freeOrder uint32     // the order of the event that frees the link, which is added only if needed
+	hopRate   uint32     // as telemetry gives it
 
 	// These are sets of classes: with packets queued, with connections ready to
 	// send, and paused by the peer.
@@ -31,14 +32,16 @@ type port struct {
 	node        *node
 	classes     []class
 	pauseFrames packetQueue
+	rotation    *rotation // takes the place of the classes' senders in ns-3's dialect
 	alpha       float64
 	headroom    int64
 	frameLoss   func(bytes int) float64
 	link        *model.Link
 	number      int // among its node's, from 1
 	name        string
-	isBus       bool     // either end of a host's PCIe bus
-	_           [15]byte // to whole cache lines
+	isBus       bool    // either end of a host's PCIe bus
+	replayed    bool    // the link has had to send a frame again
+	_           [6]byte // to whole cache lines
 }
 
 // class is one priority of a port: an egress queue and an ingress account.
@@ -95,12 +98,16 @@ func (p *port) backlog() (bytes int64) {
 func (p *port) kick() {
 	switch {
 	case p.armed || !p.hasWork():
-	case p.sim.now < p.busyUntil:
+	case p.sim.isBusy(p):
 		p.armed = true
-		p.sim.at(p.busyUntil, p)
+		p.sim.calendar.add(p.busyUntil, p.freeOrder, p, nil, 0)
 	default:
 		p.send()
 	}
+}
+
+func (s *sim) isBusy(p *port) bool {
+	return s.now < p.busyUntil || s.now == p.busyUntil && int32(s.running-p.freeOrder) < 0
 }
 
 func (p *port) sendable() uint8 {
@@ -111,7 +118,7 @@ func (p *port) sendable() uint8 {
 }
 
 func (p *port) hasWork() bool {
-	return p.sendable()|p.ready&^p.paused != 0 || p.pauseFrames.head != nil
+	return p.sendable()|p.ready&^p.paused != 0 || p.pauseFrames.head != nil || p.rotation != nil && len(p.rotation.conns) > 0
 }
 
 func (p *port) send() {
@@ -125,15 +132,18 @@ func (p *port) send() {
 		if pkt = c.pop(); !p.isNIC {
 			p.node.depart(c, pkt)
 		}
+	case p.rotation != nil:
+		pkt = p.rotation.next()
 	default:
 		for pkt == nil && p.ready&^p.paused != 0 {
 			pkt = p.node.host.nextData(p.pick(p.ready &^ p.paused))
 		}
 	}
-	if pkt != nil {
+	if p.armed = false; pkt != nil {
 		p.sim.transmit(p, pkt)
+	} else if p.rotation != nil {
+		return // it always claims to have work, and has seen to its own timer
 	}
-	p.armed = false
 	p.kick()
 }
 
@@ -151,17 +161,19 @@ func (p *port) pick(set uint8) *class {
 
 // span returns the time that a frame takes at so many picoseconds a byte.
 func (s *sim) span(frame int32, byteTime float64) units.Time {
-	t := units.Time(float64(int(frame)+s.wire.Gap)*byteTime + 0.5)
+	t := float64(int(frame)+s.wire.Gap) * byteTime
 	if s.wire.Dialect == model.NS3 {
-		return t - t%units.Nanosecond
+		// Its binary fractions of a second fall just short of a whole nanosecond.
+		return units.Time(t*(1e-3-1e-15)) * units.Nanosecond
 	}
-	return t
+	return units.Time(t + 0.5)
 }
 
 func (s *sim) transmit(p *port, pkt *packet) {
 	span := s.span(pkt.size, p.byteTime)
-	p.busyUntil = s.now + span
-	p.sent += uint64(pkt.size)
+	s.order += 2
+	p.busyUntil, p.freeOrder = s.now+span, s.order-1
+	p.sent += uint32(pkt.size)
 	if p.down {
 		s.drop(pkt, DropLinkDown, p)
 		return
@@ -172,13 +184,13 @@ func (s *sim) transmit(p *port, pkt *packet) {
 	}
 	arrival := p.busyUntil + p.latency
 	pkt.in = p.peer
-	lines := int32(1)
+	lines := uint16(1)
 	if p.toNIC {
 		lines = packetLines
 	} else if pkt.traced {
-		lines = 2 + int32(pkt.hopCount)/hopsInLine
+		lines = 2 + uint16(pkt.hopCount)/hopsInLine
 	}
-	s.calendar.add(arrival, p.peerNode, pkt, lines)
+	s.calendar.add(arrival, s.order, p.peerNode, pkt, lines)
 	if pkt.kind < pauseFrame {
 		s.movingUntil = max(s.movingUntil, arrival)
 	}
@@ -204,6 +216,7 @@ func (p *port) survives(pkt *packet, span units.Time) bool {
 			return false
 		}
 		s.result.LinkRetries++
+		p.replayed = true
 		p.busyUntil += 2*p.link.Latency() + span
 	}
 	return true

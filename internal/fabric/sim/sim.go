@@ -10,6 +10,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 
+	"github.com/farwire/farwire/internal/cc"
 	"github.com/farwire/farwire/internal/fabric/model"
 	"github.com/farwire/farwire/internal/fabric/units"
 	"github.com/farwire/farwire/internal/rdma"
@@ -26,7 +27,11 @@ type Options struct {
 }
 
 type sim struct {
-	now      units.Time
+	now units.Time
+	// Simultaneous events run in the order in which they were caused. These are
+	// the places in it of the latest to be caused, and of the one that is running.
+	order, running uint32
+
 	wire     model.Wire
 	m        *model.Model
 	options  Options
@@ -113,13 +118,16 @@ func (s *sim) step(events int) bool {
 			s.now = s.m.Limit
 			return false
 		}
-		s.now = at
+		s.now, s.running = at, e.order
 		e.target.fire(e.packet)
 	}
 	return true
 }
 
-func (s *sim) at(t units.Time, to target) { s.calendar.add(t, to, nil, 0) }
+func (s *sim) at(t units.Time, to target) {
+	s.order++
+	s.calendar.add(t, s.order, to, nil, 0)
+}
 
 // epoch keeps the engines' clock off zero, which they take for "never happened".
 const epoch = 1
@@ -221,23 +229,23 @@ func (p *port) init(n *node, peer *port, link *model.Link, name string) {
 	s := n.sim
 	*p = port{
 		sim: s, node: n, peer: peer, peerNode: n, link: link, name: name, isNIC: n.host != nil, classes: make([]class, len(s.priorities)),
-		latency: link.Latency(), byteTime: 1e12 / link.Rate.Bytes(), byteRate: float32(link.Rate.Bytes()),
+		latency: link.Latency(), byteTime: 1e12 / link.Rate.Bytes(),
 		alpha: link.Alpha, headroom: int64(link.Headroom), frameLoss: link.FrameLoss(),
 	}
-	if p.lossy = p.frameLoss != nil; s.wire.Gap > 0 {
-		// Telemetry counts frames, so it gives the rate that is left for them.
-		frame := float32(s.wire.MTU + s.wire.Header + model.TelemetryLen)
-		p.byteRate *= frame / (frame + float32(s.wire.Gap))
-	}
+	// Telemetry counts frames, so it gives the rate that is left for them.
+	frame := float64(s.wire.MTU + s.wire.Header + model.TelemetryLen)
+	p.lossy, p.hopRate = p.frameLoss != nil, uint32(math.Round(link.Rate.Bytes()*frame/(frame+float64(s.wire.Gap))/cc.RateUnit))
 	if p.isNIC {
-		p.headroom = int64(s.m.NeededHeadroom(link))
+		if p.headroom = int64(s.m.NeededHeadroom(link)); s.wire.Dialect == model.NS3 {
+			p.rotation = &rotation{port: p, timerAt: units.Never}
+		}
 	}
 	for i, priority := range s.priorities {
 		c := &p.classes[i]
 		*c = class{port: p, index: uint8(i), lossless: s.m.Switch.Lossless.Has(priority), kmin: math.MaxInt64}
 		if p.isNIC {
 			c.senders = &senderQueue{}
-		} else if link.ECN != (model.ECN{}) {
+		} else if link.ECN != (model.ECN{}) && (c.lossless || n.lossyAlpha > 0) {
 			if c.kmin, c.kmax = int64(link.ECN.Kmin), int64(link.ECN.Kmax); s.m.Switch.LearnECN {
 				c.learner, p.watched = &learner{scale: 1}, true
 			}

@@ -47,7 +47,7 @@ func (n *node) route(pkt *packet) {
 			out = &s.ports[next[choose(&pkt.tuple, uint32(n.id), len(next))]]
 		}
 	}
-	if out.armed || out.watched || out.paused != 0 || s.now < out.busyUntil {
+	if out.armed || out.watched || out.paused != 0 || s.isBusy(out) {
 		n.enqueue(out, pkt)
 		return
 	}
@@ -71,6 +71,7 @@ func (n *node) enqueue(to *port, pkt *packet) {
 		if !n.admit(in, out, pkt) {
 			return
 		}
+	case n.lossyAlpha == 0:
 	case float64(out.bytes+size) <= n.lossyAlpha*float64(n.free):
 		n.free -= size
 	case s.m.Switch.Trim && pkt.kind == dataPacket:
@@ -144,7 +145,9 @@ func (n *node) refusal(in *class, size int64) DropCause {
 func (n *node) release(pkt *packet) {
 	in, size := pkt.ingress(), int64(pkt.size)
 	if !in.lossless {
-		n.free += size
+		if n.lossyAlpha > 0 {
+			n.free += size
+		}
 		return
 	}
 	before, fromHeadroom := n.shared(in), min(in.headroom, size)
@@ -181,13 +184,13 @@ func (n *node) depart(out *class, pkt *packet) {
 func (s *sim) trace(out *port, pkt *packet, queued int64) {
 	pkt.hopCount = min(pkt.hopCount+1, maxHops)
 	hop, sw := &pkt.hops[pkt.hopCount-1], &s.m.Switch
-	hop.At, hop.Rate = uint32(s.now/units.Nanosecond), out.byteRate
-	hop.Sent, hop.Queued = roundDown(out.sent, sw.TelemetryBytes), roundDown(uint64(queued), sw.TelemetryQueue)
+	hop.At, hop.Rate = uint32(s.now/units.Nanosecond), out.hopRate
+	hop.Sent, hop.Queued = roundDown(out.sent, sw.TelemetryBytes), roundDown(uint32(queued), sw.TelemetryQueue)
 }
 
-func roundDown(bytes uint64, unit int) uint32 {
+func roundDown(bytes uint32, unit int) uint32 {
 	if unit > 1 {
-		bytes -= bytes % uint64(unit)
+		bytes -= bytes % uint32(unit)
 	}
-	return uint32(bytes)
+	return bytes
 }

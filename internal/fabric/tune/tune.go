@@ -3,6 +3,7 @@
 package tune
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,25 +22,33 @@ import (
 
 // Options bound a search.
 type Options struct {
-	Variant                   string
+	Variant string
+	// BySlowdown minimises Score.P99Slowdown in place of Score.P99.
+	BySlowdown                bool
 	Trials                    int
 	SearchSeeds, ConfirmSeeds int
 	Progress                  func(trials int)
 }
 
-// Score is how some settings did over several seeds.
+// Score is how some settings did. Its percentiles are means over several seeds.
 type Score struct {
-	// P99 is the mean over the seeds of the 99th percentile of job time, or
-	// without jobs of flow completion time.
-	P99        float64 `json:"p99_us"`
-	Pauses     int64   `json:"pauses"`
-	Drops      int64   `json:"drops"`
-	Unfinished int     `json:"unfinished"`
+	P99         float64 `json:"p99_us"` // of job time, or without jobs of flow completion time
+	P99Slowdown float64 `json:"p99_slowdown"`
+	Pauses      int64   `json:"pauses"`
+	Drops       int64   `json:"drops"`
+	Unfinished  int     `json:"unfinished"`
 }
 
-// beats allows no more lost packets or unfinished flows than base had.
-func (s Score) beats(other, base Score) bool {
-	return s.Drops <= base.Drops && (s.Unfinished < other.Unfinished || s.Unfinished == other.Unfinished && s.P99 < other.P99)
+func (o *Options) cost(s Score) float64 {
+	if o.BySlowdown {
+		return s.P99Slowdown
+	}
+	return s.P99
+}
+
+// compare puts the better score first. Losing more packets than base did is worst of all.
+func (o *Options) compare(a, b, base Score) int {
+	return cmp.Or(cmp.Compare(max(a.Drops, base.Drops), max(b.Drops, base.Drops)), cmp.Compare(a.Unfinished, b.Unfinished), cmp.Compare(o.cost(a), o.cost(b)))
 }
 
 // Outcome is a search's result. Its scores are on seeds that were not searched.
@@ -47,7 +56,7 @@ type Outcome struct {
 	Version  int      `json:"version"`
 	Trials   int      `json:"trials"`
 	Settings []string `json:"settings"` // for --set; none unless the improvement was confirmed
-	// Improvement is the share by which Tuned.P99 is below Baseline.P99.
+	// Improvement is the share by which Tuned is below Baseline, in what was minimised.
 	Improvement float64 `json:"improvement"`
 	Baseline    Score   `json:"baseline"`
 	Tuned       Score   `json:"tuned"`
@@ -129,8 +138,8 @@ func (s *search) alphaKey() string {
 // InputError is a fault of the scenario and not of the search.
 type InputError struct{ error }
 
-// Search tries settings at random and then near the best so far, and confirms
-// the best on fresh seeds. The same arguments give the same outcome.
+// Search tries known recipes, then settings at random, then near the best so far,
+// and confirms the best on fresh seeds. The same arguments give the same outcome.
 func Search(ctx context.Context, sc *scenario.Scenario, options Options) (*Outcome, error) {
 	base, err := sc.Build(options.Variant, nil)
 	if err == nil {
@@ -152,51 +161,95 @@ func Search(ctx context.Context, sc *scenario.Scenario, options Options) (*Outco
 	}
 	settings := s.settings(best)
 	learning := append(slices.Clone(settings[ecnSettings:]), "switch.ecn.learn=on")
-	scores, err := s.score(ctx, s.SearchSeeds, s.ConfirmSeeds, nil, settings, learning)
+	scores, err := s.score(ctx, s.SearchSeeds*(1+finalSeeds), s.ConfirmSeeds, nil, settings, learning)
 	if err != nil {
 		return nil, err
 	}
 	o := &Outcome{Version: 1, Trials: s.Trials, Settings: []string{}, Baseline: scores[0], Tuned: scores[1], Learning: scores[2], best: best, lossy: base.Switch.Lossless == 0}
-	if o.Baseline.P99 > 0 {
-		o.Improvement = math.Round(1000*(1-o.Tuned.P99/o.Baseline.P99)) / 1000
+	if before := s.cost(o.Baseline); before > 0 {
+		o.Improvement = math.Round(1000*(1-s.cost(o.Tuned)/before)) / 1000
 	}
-	if o.Tuned.beats(o.Baseline, o.Baseline) {
+	if s.compare(o.Tuned, o.Baseline, o.Baseline) < 0 {
 		o.Settings = settings
 	}
 	return o, nil
 }
 
-// generation is how many candidates run together. It is fixed, so that the
-// outcome does not depend on the number of cores.
-const generation = 4
+const (
+	// generation is how many candidates run together. It is fixed, so that the
+	// outcome does not depend on the number of cores.
+	generation = 4
+	// The best few are run again on this many times the search's seeds, as one
+	// of them is likely to have been lucky.
+	finalists, finalSeeds = 4, 2
+)
 
-func (s *search) explore(ctx context.Context) (best candidate, err error) {
+// recipes are good places to start: Azure's wide and gentle marking, marks only
+// for a long queue, and a short queue with slow and with fast recovery.
+var recipes = [][knobCount]float64{
+	{200e3, 16, 0.05, 1, 55, 2e-3, 5, 55, 50, 1e-2},
+	{800e3, 4, 0.2, 1, 20, 5e-3, 5, 4, 16, 1e-1},
+	{12e3, 16, 0.2, 1.0 / 2, 55, 1e-3, 5, 1, 4, 1e-2},
+	{50e3, 4, 0.5, 1.0 / 2, 10, 5e-3, 5, 4, 4, 3e-2},
+}
+
+type trial struct {
+	candidate
+	score Score
+}
+
+func (s *search) explore(ctx context.Context) (candidate, error) {
 	base, err := s.score(ctx, 0, s.SearchSeeds, nil)
 	if err != nil {
-		return best, err
+		return candidate{}, err
 	}
-	bestScore := Score{Unfinished: math.MaxInt}
-	for done := 0; done < s.Trials; done += generation {
-		var candidates []candidate
-		var settings [][]string
-		for range min(generation, s.Trials-done) {
-			c := s.propose(best, 3*done < s.Trials)
-			candidates, settings = append(candidates, c), append(settings, s.settings(c))
+	var trials []trial // the best first
+	for len(trials) < s.Trials {
+		next := make([]trial, min(generation, s.Trials-len(trials)))
+		for i := range next {
+			next[i].candidate = s.next(trials, len(trials)+i)
 		}
-		scores, err := s.score(ctx, 0, s.SearchSeeds, settings...)
-		if err != nil {
-			return best, err
+		if err := s.run(ctx, next, 0, s.SearchSeeds); err != nil {
+			return candidate{}, err
 		}
-		for i, score := range scores {
-			if score.beats(bestScore, base[0]) {
-				best, bestScore = candidates[i], score
-			}
-		}
+		trials = append(trials, next...)
+		slices.SortStableFunc(trials, func(a, b trial) int { return s.compare(a.score, b.score, base[0]) })
 		if s.Progress != nil {
-			s.Progress(done + len(candidates))
+			s.Progress(len(trials))
 		}
 	}
-	return best, nil
+	trials = trials[:min(len(trials), finalists)]
+	err = s.run(ctx, trials, s.SearchSeeds, finalSeeds*s.SearchSeeds)
+	base[0].Drops *= finalSeeds
+	return slices.MinFunc(trials, func(a, b trial) int { return s.compare(a.score, b.score, base[0]) }).candidate, err
+}
+
+func (s *search) run(ctx context.Context, trials []trial, skip, seeds int) error {
+	var settings [][]string
+	for _, t := range trials {
+		settings = append(settings, s.settings(t.candidate))
+	}
+	scores, err := s.score(ctx, skip, seeds, settings...)
+	for i, score := range scores {
+		trials[i].score = score
+	}
+	return err
+}
+
+// next returns the candidate of this number.
+func (s *search) next(sorted []trial, number int) (c candidate) {
+	if number >= len(recipes) {
+		const parents = 2
+		return s.propose(sorted[number%parents].candidate, 4*(number-len(recipes)) < s.Trials)
+	}
+	for knob, value := range recipes[number] {
+		c[knob] = slices.Index(scales[knob], value)
+	}
+	for !s.marksFirst(c) && c[kmin] > 0 {
+		c[kmin]--
+	}
+	s.tried[c] = true
+	return c
 }
 
 // propose prefers a candidate that is new, and whose ECN comes before PFC.
@@ -258,6 +311,7 @@ func (s *search) score(ctx context.Context, skip, seeds int, all ...[]string) ([
 			p99 = run.P99Job
 		}
 		score.P99 += p99 / float64(seeds)
+		score.P99Slowdown += run.P99Slowdown / float64(seeds)
 		score.Pauses, score.Drops, score.Unfinished = score.Pauses+run.Pauses, score.Drops+run.Drops, score.Unfinished+run.Flows-run.Finished
 	}
 	return scores, nil
