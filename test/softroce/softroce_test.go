@@ -31,8 +31,8 @@ func TestSoftRoCE(t *testing.T) {
 	}
 	testenv.Root(t)
 	testenv.Tools(t, "rping", "udaddy", "ibv_rc_pingpong", "tcpdump", "tshark", "cc")
-	s := &suite{programs: map[string]string{"counter.c": compileCounter(t)}, lastPort: 7000, rounds: 10}
-	for _, pkg := range []string{"./examples/rping", "./examples/pingpong", "./examples/counter", "./examples/datagram", "./cmd/farwire"} {
+	s := &suite{programs: map[string]string{"counter.c": compile(t, "counter")}, lastPort: 7000, rounds: 10}
+	for _, pkg := range []string{"./examples/rping", "./examples/pingpong", "./examples/counter", "./examples/datagram", "./test/softroce/flushpeer", "./cmd/farwire"} {
 		s.programs[filepath.Base(pkg)] = lab.Build(t, pkg)
 	}
 	s.RXE = lab.NewRXE(t, lab.RXEConfig{})
@@ -48,6 +48,8 @@ func TestSoftRoCE(t *testing.T) {
 	t.Run("ibv_ud_pingpong", func(t *testing.T) { s.pingpong(t, "ud", 1001) })
 	capture.Stop() // the last packets may be missed, but they are of kinds seen before
 	t.Run("capture", func(t *testing.T) { s.checkCapture(t, file) })
+	// After the capture, since Soft-RoCE's checksum on a Flush is not the standard one.
+	t.Run("flush", s.flush)
 
 	t.Run("with loss", func(t *testing.T) {
 		s.SetLoss(t, 1)
@@ -68,9 +70,10 @@ func (s *suite) reliable(t *testing.T) {
 	t.Run("atomics", s.atomics)
 }
 
-func compileCounter(t *testing.T) string {
-	binary := filepath.Join(t.TempDir(), "counter")
-	if output, err := exec.Command("cc", "-Wall", "-o", binary, "testdata/counter.c", "-lrdmacm", "-libverbs").CombinedOutput(); err != nil {
+func compile(t *testing.T, name string, flags ...string) string {
+	binary := filepath.Join(t.TempDir(), name)
+	flags = append(flags, "-Wall", "-o", binary, "testdata/"+name+".c", "-lrdmacm", "-libverbs")
+	if output, err := exec.Command("cc", flags...).CombinedOutput(); err != nil {
 		testenv.Missing(t, "needs libibverbs-dev and librdmacm-dev: %v\n%s", err, output)
 	}
 	return binary
