@@ -17,8 +17,8 @@ import (
 //
 // A record's position counts the bytes ever appended before it, and never changes.
 type Log struct {
-	pool *Pool
-	ring
+	pool    *Pool
+	ring    ring
 	appends combiner[*appending]
 
 	mu         sync.Mutex
@@ -49,7 +49,7 @@ func OpenLog(pool *Pool) (*Log, error) {
 	switch access := pool.config.Access; {
 	case access == Shared:
 		return nil, invalid("a log has one writer; dial the pool as Exclusive or ReadOnly")
-	case l.capacity < recordHeader:
+	case l.ring.capacity < recordHeader:
 		return nil, invalid("the pool has %d bytes; a log needs at least %d", pool.size, logHeader+recordHeader)
 	case access == Exclusive && pool.hasLog.Swap(true):
 		return nil, invalid("the pool's log is open already; share that one")
@@ -72,13 +72,13 @@ func (l *Log) format() error {
 	if _, err := l.pool.ReadAt(header, 0); err != nil || l.pool.config.Access == ReadOnly {
 		return err
 	}
-	if int64(binary.LittleEndian.Uint64(header[capacityAt:])) == l.capacity {
+	if int64(binary.LittleEndian.Uint64(header[capacityAt:])) == l.ring.capacity {
 		clear(header[capacityAt:logFields])
 	}
 	if slices.ContainsFunc(header, func(b byte) bool { return b != 0 }) {
 		return nil
 	}
-	err := l.pool.storeDurably(capacityAt, l.capacity)
+	err := l.pool.storeDurably(capacityAt, l.ring.capacity)
 	if err == nil {
 		err = l.pool.storeDurably(0, int64(binary.LittleEndian.Uint64(append([]byte(logMagic), logVersion))))
 	}
@@ -97,7 +97,7 @@ func (l *Log) refreshLocked() error {
 	if !l.unsure {
 		return nil
 	}
-	head, tail, err := l.bounds()
+	head, tail, err := l.ring.bounds()
 	if err != nil {
 		return err
 	}
@@ -140,8 +140,8 @@ func (l *Log) encodeLocked(appends []*appending) []byte {
 	b := l.encoded[:0]
 	for _, a := range appends {
 		position := l.tail + int64(len(b))
-		if need, free := recordSize(len(a.data)), l.capacity-(position-l.head); need > free {
-			a.err = fmt.Errorf("%w: the record takes %d bytes, and %d of %d are free", ErrLogFull, need, free, l.capacity)
+		if need, free := recordSize(len(a.data)), l.ring.capacity-(position-l.head); need > free {
+			a.err = fmt.Errorf("%w: the record takes %d bytes, and %d of %d are free", ErrLogFull, need, free, l.ring.capacity)
 			continue
 		}
 		a.position, b = position, appendRecord(b, position, a.data)
@@ -158,7 +158,7 @@ func (l *Log) writeLocked(records []byte) error {
 		return nil
 	}
 	tail := l.tail + int64(len(records))
-	at, room := l.locate(l.tail)
+	at, room := l.ring.locate(l.tail)
 	var err error
 	if int64(len(records)) > room {
 		err = l.pool.WriteDurable(records[:room], at)
