@@ -2,6 +2,7 @@ package sim
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"flag"
@@ -78,11 +79,16 @@ func (r *run) record(call, finish int64, first int, data []byte, write bool) {
 	}
 }
 
-func (r *run) request(v *volume.Volume, d *dice) {
+// request makes one at random. A blind one writes whole blocks: as it needs no
+// lease, a writer that has been taken over goes on trying.
+func (r *run) request(v *volume.Volume, d *dice, blind bool) {
 	count := []int{1, 2, 2, 3, 8, 24}[d.n(6)]
 	// Most requests go to a few cells, so that they race, and the rest grow cold and are moved.
 	first := d.n([]int{8, 8, 40, cells - count + 1}[d.n(4)])
 	request := block.Request{Op: []block.Op{block.Read, block.Read, block.Read, block.Write, block.Write, block.Write, block.Write, block.Zero}[d.n(8)]}
+	if blind {
+		request.Op, first, count = block.Write, first&^1, 2
+	}
 	request.Offset, request.Length, request.Data = firstByte+int64(first)*cellSize, int64(count)*cellSize, make([]byte, count*cellSize)
 	call := r.clock.Add(1)
 	if request.Op != block.Zero {
@@ -100,6 +106,9 @@ func (r *run) work(number int) {
 	for life := uint64(0); r.ctx.Err() == nil; life++ {
 		h := r.newHost(fmt.Sprint("host", number))
 		h.config.Timeout = 8 * time.Second
+		if life%2 == 1 {
+			h.config.ExtentSlots *= 8 // so that an extent outlasts a lease
+		}
 		r.mu.Lock()
 		r.hosts[number] = h
 		r.mu.Unlock()
@@ -110,7 +119,7 @@ func (r *run) work(number int) {
 				d := newDice(r.seed, 1000*life+100+10*uint64(number)+client)
 				clients.Go(func() {
 					for v.Err() == nil && wait.For(h.ctx, []time.Duration{0, 0, time.Millisecond, d.duration(600 * time.Millisecond)}[d.n(4)]) {
-						r.request(v, d)
+						r.request(v, d, client == 0)
 					}
 				})
 			}
@@ -186,9 +195,9 @@ func (r *run) fault() {
 	case 7:
 		r.net.cut(m.name, []string{other.name, h.machine, etcdName}[r.n(3)], span)
 	case 8: // a paused writer
-		r.net.cut(h.machine, "", meta.LeaseTime+span/2)
+		r.net.cut(r.writer(), "", meta.LeaseTime+span/2)
 	case 9: // one that goes on writing while another takes over
-		r.net.cut(h.machine, etcdName, meta.LeaseTime+span/2)
+		r.net.cut(r.writer(), etcdName, 2*meta.LeaseTime+span/2)
 	case 10:
 		r.net.cut(etcdName, "", span)
 	case 11, 12:
@@ -212,6 +221,12 @@ func (r *run) fault() {
 	case 17:
 		r.drain(m, span)
 	}
+}
+
+// writer returns the machine that has the volume, or any host if none has.
+func (r *run) writer() (machine string) {
+	r.admin.DB.View(func(s *meta.State) { machine = s.Owners[s.Volumes[volumeName].ID].Who })
+	return cmp.Or(machine, "host0")
 }
 
 // after runs do after a while, or when the faults end.
