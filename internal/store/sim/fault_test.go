@@ -106,8 +106,8 @@ func (r *run) work(number int) {
 	for life := uint64(0); r.ctx.Err() == nil; life++ {
 		h := r.newHost(fmt.Sprint("host", number))
 		h.config.Timeout = 8 * time.Second
-		if life%2 == 1 {
-			h.config.ExtentSlots *= 8 // so that an extent outlasts a lease
+		if (life+r.seed)%3 == 0 {
+			h.config.ExtentSlots *= 64 // so that an extent outlasts a lease
 		}
 		r.mu.Lock()
 		r.hosts[number] = h

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -37,20 +38,27 @@ func TestAnOldWriterGetsNothingDone(t *testing.T) {
 			simulate(t, 3, func(c *cluster) {
 				old := c.attach("old", volumeName)
 				old.write(0, 10)
+				time.Sleep(10 * time.Second) // so that it is idle, and waits for etcd in nothing
 				// It reaches the nodes, and never hears from etcd that it is out.
 				c.net.cut("old", etcdName, time.Hour)
 				next := old.takeOver("next")
 				old.want = map[int64]uint64{}
-				for range 10 {
+				for range 10 * wait / time.Minute {
 					next.write(0, 10)
 				}
+				next.write(0, 1)
 				time.Sleep(wait)
-				if _, err := old.read(0); err == nil {
-					c.Error("the old writer served a stale read")
-				}
+				// Both at once, as each takes long to fail.
+				var both sync.WaitGroup
+				both.Go(func() {
+					if _, err := old.read(0); err == nil {
+						c.Error("the old writer served a stale read")
+					}
+				})
 				if old.tryWrite(0, 1) == nil {
 					c.Error("the old writer had a write acknowledged")
 				}
+				both.Wait()
 				c.net.cut("old", etcdName, 0)
 				if <-old.Done(); !errors.Is(old.Err(), meta.ErrFenced) {
 					c.Errorf("the old writer ended with %v", old.Err())
