@@ -215,7 +215,7 @@ func (l *lane) repeat(run func(*lane) error) {
 
 // pause sets the pace. Now and then it is long enough for idle timers to act.
 func (l *lane) pause() {
-	limit := 600 * time.Millisecond
+	limit := 900 * time.Millisecond
 	if l.random.IntN(30) == 0 {
 		limit = 5 * time.Second
 	}
