@@ -22,7 +22,7 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 		block.Release()
 		total += int64(n)
 		switch {
-		case err != nil || readErr == io.EOF: //nolint:errorlint // io.Reader promises io.EOF itself
+		case err != nil || readErr == io.EOF:
 			return total, err
 		case readErr != nil:
 			return total, readErr
@@ -39,7 +39,7 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
 	for {
 		block, size, err := c.readBlock()
-		if err == io.EOF { //nolint:errorlint // as above
+		if err == io.EOF { //nolint:errorlint // io.Reader promises io.EOF itself
 			return total, nil
 		} else if err != nil {
 			return total, err

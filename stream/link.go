@@ -158,7 +158,7 @@ func (l *link) Close() {
 	if l.queues == nil {
 		return
 	}
-	l.queues.close()
+	l.queues.close() //nolint:staticcheck // l.close would read as l.Close
 	l.releaseBefore(l.holds.Tail())
 }
 

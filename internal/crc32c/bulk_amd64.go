@@ -20,9 +20,13 @@ const (
 var usable = cpu.X86.HasSSE42 && cpu.X86.HasAVX2 && cpu.X86.HasVPCLMULQDQ
 
 // foldKeys multiply the halves of a 16-byte remainder to move it one stride along.
+//
+//nolint:unused // the assembly reads it
 var foldKeys = [2]uint64{power(8*stride+32) << 1, power(8*stride-32) << 1}
 
 // power returns x^n modulo the polynomial, with its bits reversed.
+//
+//nolint:unused // foldKeys does
 func power(n int) uint64 {
 	p := uint64(1) << 31
 	for range n {

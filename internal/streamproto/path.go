@@ -131,7 +131,8 @@ func (s *Session) tickPath(now rdma.Time) {
 		s.path.due, s.path.wanted = true, false
 	}
 	if now >= s.outageDeadline() {
-		s.leave(fmt.Errorf("%w: %w for %v, and TCP is forbidden: %v", ErrCut, ErrNoPath, s.config.Patience, s.path.cause), false)
+		cause := fmt.Sprint(s.path.cause) // not wrapped: the stream's error must not match the device's
+		s.leave(fmt.Errorf("%w: %w for %v, and TCP is forbidden: %s", ErrCut, ErrNoPath, s.config.Patience, cause), false)
 	}
 }
 
@@ -221,7 +222,7 @@ func (s *Session) tellDown(cause error, refused bool) {
 
 func (s *Session) dropLink(cause error, refused bool) {
 	p, wasUp, now := &s.path, s.Up(), s.config.Host.Now()
-	cause = fmt.Errorf("%s: %w", s.link.Name(), cause)
+	cause = fmt.Errorf("%s: %w", strings.TrimSuffix(s.link.Name(), ":"), cause)
 	s.config.Host.PathChanged(cause)
 	s.closeLink()
 	s.rx.urgent, s.active, s.control.describe = true, true, nil
