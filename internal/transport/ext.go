@@ -39,6 +39,7 @@ type extended struct {
 	// sending is set once the requests begun in standard mode have completed.
 	sending    bool
 	peerClosed bool
+	giveUpAt   rdma.Time // when requests to a closed peer fail; 0 until there is one
 
 	out          [2]outStream
 	requestHint  uint64 // the index of the request last copied from

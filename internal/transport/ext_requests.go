@@ -202,7 +202,21 @@ func (qp *QP) handleClose(syndrome wire.Syndrome) {
 	qp.makeReady()
 }
 
-func (qp *QP) failPeerClosed() {
+// maxClosedGrace bounds how long failPeerClosed waits.
+const maxClosedGrace = time.Second
+
+// failPeerClosed fails the oldest request, but not before a Timeout that the
+// program chose. Programs written for NICs, such as ibv_srq_pingpong, send more
+// than their peer stays to receive, and count on finishing before those time out.
+func (qp *QP) failPeerClosed(now rdma.Time) {
+	x := qp.ext
+	if x.giveUpAt == 0 {
+		x.giveUpAt = now.Add(min(qp.attr.Timeout, maxClosedGrace))
+	}
+	if now < x.giveUpAt {
+		qp.wakeAt(x.giveUpAt)
+		return
+	}
 	qp.failOldest(rdma.StatusRetryExceeded, rdma.Errorf(rdma.ErrUnreachable,
 		"QP %#x at %v answered before, but has since been closed or has failed", qp.attr.PeerQPN, qp.route.to))
 }

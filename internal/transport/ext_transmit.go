@@ -73,7 +73,7 @@ func (qp *QP) fillBatch(now rdma.Time, b *batch) {
 		qp.Fail(qp.refusal.event, qp.refusal.err)
 	}
 	if x.peerClosed && x.sending && qp.sends.Len() > 0 {
-		qp.failPeerClosed()
+		qp.failPeerClosed(now)
 	}
 	switch {
 	case x.peerClosed:
