@@ -27,7 +27,7 @@ func newMetricsCommand() *cobra.Command {
 		Short: "Give your processes' statistics to Prometheus",
 		Long: `Metrics prints what 'farwire stat' finds in Prometheus's text format, added up for
 each device. With --listen it serves that at /metrics until stopped, to anyone
-who can reach the address. packaging/grafana.json is a dashboard for it.`,
+who can reach the address. docs/grafana.json is a dashboard for it.`,
 		Example: `  farwire metrics --listen 127.0.0.1:9471
   farwire metrics | grep findings`,
 		Args: cobra.NoArgs,

@@ -288,7 +288,7 @@ func (l look) streamTable(verbose bool) []string {
 
 // routineCounters are those of devices that tell of no trouble.
 var routineCounters = []string{
-	"packets_", "bytes_", "frames_", "direct_operations", "doorbells", "regions_granted", "regions_mapped", "links_opened",
+	"packets_", "bytes_", "frames_", "direct_operations", "doorbells", "regions_granted", "regions_mapped", "links_opened", "cm_sent", "cm_received",
 	"port_xmit_data", "port_rcv_data", "port_xmit_packets", "port_rcv_packets", "unicast_", "sent_pkts", "rcvd_pkts", "rdma_", "rx_read", "rx_write",
 }
 
