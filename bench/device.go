@@ -26,6 +26,8 @@ func deviceRows(device string) []row {
 			target{name: "UCX over TCP (tag_lat)", baseline: ucxRoundTrip(ucxOverTCP, 60_000), atMost: 0.8}),
 		newRow("send-rtt-block", roundTrip, "send --size 64 --latency --wait block",
 			target{name: "Go TCP (tcp-rtt)", baseline: yardstick("tcp-rtt"), atMost: 1.1}),
+		newRow("send-rtt-sleep", roundTrip, "send --size 64 --latency --wait sleep",
+			target{name: "Go TCP (tcp-rtt)", baseline: yardstick("tcp-rtt"), atMost: 1.1}),
 		newRow("write-rate-64B", rate, "write --size 64",
 			target{name: "Go TCP (tcp-rate)", baseline: yardstick("tcp-rate"), atLeast: 20}),
 		newRow("write-rate-10000-idle-qps", rate, "write --size 64 --idle-qps 10000",

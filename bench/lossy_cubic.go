@@ -30,7 +30,7 @@ ip -n $b route add default via $router
 ip -n $a route add $server via $router`
 
 func init() {
-	write, cubic := perfFlow(bandwidth, "write --size 64k --wait block --mode extended"), tcpFlow("tcp-bw-64k:cc=cubic")
+	write, cubic := perfFlow(bandwidth, "write --size 64k --wait sleep --mode extended"), tcpFlow("tcp-bw-64k:cc=cubic")
 	for _, queue := range []string{"2ms", "20ms"} {
 		newRow := func(name string, measured, rival flow) row {
 			return row{name: name + "-share-" + queue, unit: "of the link", ours: share(queue, measured, rival), targets: []target{{atLeast: 0.25}}}

@@ -15,6 +15,8 @@ func init() {
 			target{name: "bare copy (shm-put-bw)", baseline: yardstick("shm-put-bw"), atLeast: 0.9}),
 		newRow("send-rtt-block", roundTrip, "send --size 64 --latency --wait block",
 			target{name: "Go TCP (tcp-rtt)", baseline: yardstick("tcp-rtt")}),
+		newRow("send-rtt-sleep", roundTrip, "send --size 64 --latency --wait sleep",
+			target{name: "Go TCP (tcp-rtt)", baseline: yardstick("tcp-rtt")}),
 		newRow("send-1MiB", bandwidth, "send --size 1MiB",
 			target{name: "Go TCP (tcp-bw)", baseline: yardstick("tcp-bw")}),
 		newRow("send-rate-64B", rate, "send --size 64",

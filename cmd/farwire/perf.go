@@ -109,10 +109,11 @@ func (o *perfOptions) testCommand(op perf.Op, short string) (*cobra.Command, *pe
 	addRunFlags(cmd, test)
 	cmd.Flags().Var(&size, "size", "bytes in a message (default 1MiB; 64 with --latency; always 8 for an atomic)")
 	cmd.Flags().BoolVar(&test.Latency, "latency", false, "time round trips, one message at a time")
-	cli.ChoiceFlag(cmd, &wait, "wait", "whether both sides spin or sleep while they wait", "poll", "block")
+	cli.ChoiceFlag(cmd, &wait, "wait", "how both sides wait: spin; call CQ.Wait, which spins up to 50 µs and then sleeps; or sleep at once",
+		"poll", "block", "sleep")
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		test.Size, test.Block = int64(size), wait == "block"
+		test.Size, test.Block, test.Sleep = int64(size), wait != "poll", wait == "sleep"
 		if !cmd.Flags().Changed("size") {
 			test.Size = defaultSize(test)
 		}

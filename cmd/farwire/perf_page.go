@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/farwire/farwire/internal/cli"
@@ -89,7 +90,7 @@ func resultsTable(results []perf.Result) report.Table {
 }
 
 func sweepPlots(sweep []perf.Result) []report.Plot {
-	size := report.Axis{Label: "bytes in a message", Log: true, Format: func(v float64) string { return strconv.FormatFloat(v, 'f', 0, 64) }}
+	size := report.Axis{Label: "bytes in a message", Log: true, Format: func(v float64) string { return strings.Replace(scaled(v, ""), ".00", "", 1) }}
 	plots := []report.Plot{
 		{Title: "Throughput by size", X: size, Y: report.Axis{Label: "GB/s"}},
 		{Title: "Median round trip by size", X: size, Y: report.Axis{Label: "µs", Log: true}},

@@ -38,7 +38,7 @@ func TestPerfAgainstAServer(t *testing.T) {
 	if !found {
 		t.Fatalf("the server began with %q", line)
 	}
-	for _, args := range []string{"write --size 4k --mtu 1024", "read", "send --latency --wait block", "atomic"} {
+	for _, args := range []string{"write --size 4k --mtu 1024", "read", "send --latency --wait block", "atomic --wait sleep"} {
 		result := runFarwireJSON(t, 0, strings.Fields("perf "+args+" --verify --duration 20ms --mode standard --connect "+address)...)
 		for _, field := range []string{"bytes_per_second", "messages_per_second", "rtt_p50_us", "rtt_p99_us"} {
 			if figure, _ := result[field].(float64); figure <= 0 {

@@ -22,7 +22,7 @@ var tourStops = []struct {
 	{"Read, 1 MiB", perf.Test{Op: perf.Read, Size: 1 << 20}},
 	{"Write, 64 B", perf.Test{Op: perf.Write, Size: 64}},
 	{"Send round trip, 64 B, polling", perf.Test{Op: perf.Send, Size: 64, Latency: true}},
-	{"Send round trip, 64 B, blocking", perf.Test{Op: perf.Send, Size: 64, Latency: true, Block: true}},
+	{"Send round trip, 64 B, CQ.Wait", perf.Test{Op: perf.Send, Size: 64, Latency: true, Block: true}},
 	{"Fetch-and-add round trip, polling", perf.Test{Op: perf.Atomic, Size: 8, Latency: true}},
 }
 

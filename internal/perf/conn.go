@@ -46,7 +46,7 @@ func acceptTCP(ctx context.Context, s *session) (responder, error) {
 
 type tcpDriver struct{ *connEnd }
 
-func (tcpDriver) describe(r *Result) { r.Device, r.Mode, r.Wait = "tcp", "tcp", "block" }
+func (tcpDriver) describe(r *Result) { r.Device, r.Mode, r.Wait = "tcp", "tcp", "sleep" }
 
 // halfCloser is a connection whose two directions end separately.
 type halfCloser interface {

@@ -139,13 +139,13 @@ func ipOf(addr net.Addr) netip.Addr { return addr.(*net.TCPAddr).AddrPort().Addr
 
 // open opens the device. Unless its name says otherwise, a RoCE device takes a
 // free port on ip, so that tests can run side by side.
-func (d Device) open(ip netip.Addr, block bool) (*verbs.Device, error) {
+func (d Device) open(ip netip.Addr, sleep bool) (*verbs.Device, error) {
 	name := d.Name
 	if base, options, _ := strings.Cut(name, "?"); base == "" || base == "roce" || base == "roce:" || base == "roce://" {
 		name = strings.TrimSuffix("roce://"+netip.AddrPortFrom(ip, 0).String()+"?"+options, "?")
 	}
 	config := verbs.Config{Mode: d.Mode, KeyFile: d.KeyFile}
-	if block {
+	if sleep {
 		config.Spin = -1
 	}
 	return config.Open(name)

@@ -30,10 +30,11 @@ func newMeter() *meter {
 const marksInPhase = 100
 
 func (m *meter) tick() {
-	if m.now = time.Since(m.origin); m.now >= m.nextMark {
+	if m.now >= m.nextMark { // by now the last tick's messages have been counted
 		m.marks = append(m.marks, Mark{m.now - m.begin, m.messages.Load() - m.earlier})
 		m.nextMark = m.now + (m.end-m.begin)/marksInPhase
 	}
+	m.now = time.Since(m.origin)
 }
 
 // start begins a phase. Nothing may be in flight.

@@ -55,7 +55,7 @@ func TestEveryKindOfTest(t *testing.T) {
 			{Size: 100_001, Verify: true, QPs: 3, IdleQPs: 5, MTU: 1024},
 			{Size: 0, Verify: true, Depth: 5, Batch: 2},
 			{Size: 64, Latency: true},
-			{Size: 5000, Latency: true, Verify: true, Block: true},
+			{Size: 5000, Latency: true, Verify: true, Block: true, Sleep: true},
 		} {
 			test.Op, test.Duration = op, brief
 			if op == Atomic || op == TCP && test.Size == 0 {

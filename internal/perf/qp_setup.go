@@ -80,7 +80,7 @@ func acceptQPs(_ context.Context, s *session) (responder, error) {
 
 func newQPEnd(s *session, server bool, exchange func(*qpEnd) error) (*qpEnd, error) {
 	t := s.test
-	device, err := s.device.open(s.localIP(), t.Block)
+	device, err := s.device.open(s.localIP(), t.Sleep)
 	if err != nil {
 		return nil, err
 	}
@@ -199,10 +199,7 @@ func (e *qpEnd) connect(theirs qpOffer) error {
 
 func (e *qpEnd) describe(r *Result) {
 	t, first := e.test, e.lanes[0].qp
-	r.QPs, r.IdleQPs, r.Depth, r.Batch, r.Wait = t.QPs, t.IdleQPs, t.Depth, t.Batch, "poll"
-	if t.Block {
-		r.Wait = "block"
-	}
+	r.QPs, r.IdleQPs, r.Depth, r.Batch, r.Wait = t.QPs, t.IdleQPs, t.Depth, t.Batch, t.waitName()
 	r.Detail.QP = first.Snapshot()
 	stats := r.Detail.QP.QPStats
 	r.Device, r.MTU, r.Retransmits = e.Info().Name, first.Attr().MTU, e.retransmits()

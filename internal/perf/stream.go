@@ -23,7 +23,7 @@ func streamConfig(s *session) stream.Config {
 		name = cmp.Or(name, "roce") + ":"
 	}
 	config := stream.Config{Devices: []string{name}, Mode: s.device.Mode, KeyFile: s.device.KeyFile, MTU: s.test.MTU}
-	if s.test.Block {
+	if s.test.Sleep {
 		config.Spin = -1
 	}
 	return config
@@ -90,11 +90,8 @@ func (e streamEnd) respond(ctx, running context.Context) (summary, error) {
 
 func (e streamEnd) describe(r *Result) {
 	stats := e.conn.Stats()
-	r.Device, r.Mode, r.Wait = stats.Path, stats.QP.Mode.String(), "poll"
+	r.Device, r.Mode, r.Wait = stats.Path, stats.QP.Mode.String(), e.test.waitName()
 	r.Encrypted, r.Retransmits = stats.Encrypted, stats.QP.Retransmits
-	if e.test.Block {
-		r.Wait = "block"
-	}
 	if stats.QP.Mode == verbs.ModeAuto { // it is no UDP device
 		r.Mode = strings.TrimSuffix(stats.Path, ":")
 	}

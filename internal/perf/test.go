@@ -46,7 +46,8 @@ type Test struct {
 	Size     int64 // of a message, in bytes
 	Duration time.Duration
 	Latency  bool // one message at a time
-	Block    bool // sleep, rather than poll, while waiting
+	Block    bool // wait as a program would, rather than poll
+	Sleep    bool // with Block, do not spin first
 	Verify   bool
 
 	// Zero asks for a default.
@@ -69,6 +70,16 @@ func (t Test) withDefaults() Test {
 	t.Depth = cmp.Or(t.Depth, max(int(min(4<<20/size, 1024)/qps), t.Batch, 2))
 	t.Batch = cmp.Or(t.Batch, max(min(int(256<<10/size), t.Depth/2, 128), 1))
 	return t
+}
+
+func (t Test) waitName() string {
+	switch {
+	case t.Sleep:
+		return "sleep"
+	case t.Block:
+		return "block"
+	}
+	return "poll"
 }
 
 // Check says what is wrong with the test, in the words of the command's flags.
