@@ -188,9 +188,12 @@ func (e *evidence) smallWindow() (evidence, fix string) {
 	path := fmt.Sprintf("on a round trip of %s with no queue", Brief(stats.RoundTrip))
 	switch {
 	case e.heldFor(ByBuffer, 0.5):
-		return fmt.Sprintf("the window of %d KiB was full for %s, %s; that allows %.0f MB/s",
-				stats.Window>>10, e.share(ByBuffer), path, float64(stats.Window)/stats.RoundTrip.Seconds()/1e6),
-			"raise net.core.rmem_max and the device's buffer option at both ends, as in roce:?buffer=33554432"
+		fix = "raise net.core.rmem_max and the device's buffer option at both ends, as in roce:?buffer=33554432"
+		if stats.Mode == rdma.ModeExtended {
+			fix += "; for more than 16 MiB in flight, use several QPs"
+		}
+		return fmt.Sprintf("the window of %d KiB was full for %s, %s; that allows %.1f MB/s",
+			stats.Window>>10, e.share(ByBuffer), path, float64(stats.Window)/stats.RoundTrip.Seconds()/1e6), fix
 	case e.heldFor(ByReads, 0.5):
 		return fmt.Sprintf("requests waited behind the %d Reads and atomics allowed for %s, %s", e.facts.Attr.MaxReads, e.share(ByReads), path),
 			"raise MaxReads here and MaxPeerReads at the peer, or read more with each request"

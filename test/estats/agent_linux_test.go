@@ -38,6 +38,7 @@ func runAgent(name string, args []string) {
 type workload struct {
 	requests     []verbs.SendWR // posted by turns
 	size, depth  int
+	maxReads     int
 	pollEvery    time.Duration
 	receiveEvery time.Duration
 	delay        time.Duration // each way
@@ -78,7 +79,7 @@ func (w workload) connect(config verbs.Config, device, subnet string) (sender, r
 		relay(&endpoints, w.delay, config.Mode == verbs.ModeStandard)
 	}
 	for i, e := range ends {
-		check(e.qp.Connect(endpoints[1-i], &verbs.ConnConfig{Timeout: 10 * time.Second}))
+		check(e.qp.Connect(endpoints[1-i], &verbs.ConnConfig{Timeout: 10 * time.Second, MaxReads: w.maxReads}))
 	}
 	return ends[0], ends[1]
 }

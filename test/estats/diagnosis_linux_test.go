@@ -29,6 +29,7 @@ var workloads = map[string]workload{
 	"late polls":   {requests: []verbs.SendWR{write}, size: 64, depth: 16, pollEvery: 100 * time.Millisecond},
 	"few receives": {requests: []verbs.SendWR{send}, size: 64, depth: 16, receiveEvery: 30 * time.Millisecond},
 	"small buffer": {requests: []verbs.SendWR{write}, size: 64 << 10, depth: 16, delay: far, options: "&buffer=65536"},
+	"few Reads":    {requests: []verbs.SendWR{read}, size: 64, depth: 16, delay: far, maxReads: 2},
 	"fences":       {requests: []verbs.SendWR{read, fencedSend}, size: 64, depth: 16, delay: far},
 	"rivals":       {requests: []verbs.SendWR{send}, size: 64, depth: 16, rivals: 3},
 }
@@ -46,7 +47,8 @@ var conditions = []condition{
 	{workload: "few receives", devices: "standard extended shm", sender: estats.ReceiverShort, receiver: estats.ReceiverShort},
 	{workload: "healthy", devices: "standard extended", rule: "numgen inc mod 11 == 10 drop", sender: estats.NetworkLosing},
 	{workload: "healthy", devices: "standard extended", rule: "numgen inc mod 5 == 4 ip ecn set ce", sender: estats.Congested},
-	{workload: "small buffer", devices: "standard extended", sender: estats.SmallWindow},
+	{workload: "small buffer", devices: "standard", sender: estats.SmallWindow},
+	{workload: "few Reads", devices: "standard extended", sender: estats.SmallWindow},
 	{workload: "fences", devices: "standard extended", sender: estats.Fenced},
 }
 

@@ -183,3 +183,21 @@ func TestLockedMemory(t *testing.T) {
 	}
 	must(pd.Alloc(4096, verbs.LocalWrite))(t)
 }
+
+func TestNICSnapshot(t *testing.T) {
+	dev := open(t)
+	pd, cq := must(dev.NewPD())(t), must(dev.NewCQ(4))(t)
+	mr := must(pd.Alloc(64, verbs.LocalWrite|verbs.RemoteWrite))(t)
+	qp := must(pd.NewQP(verbs.QPConfig{SendCQ: cq, RecvCQ: cq}))(t)
+	if err := qp.Connect(must(qp.Endpoint(dev.Info().Addrs[0]))(t), nil); err != nil {
+		t.Fatal(err)
+	}
+	for range 10 {
+		must(qp.PostSend(verbs.SendWR{Op: verbs.OpWrite, Local: mr.Span(0, 32), Remote: mr.Remote().At(32)}))(t)
+		must(cq.Wait(t.Context(), make([]verbs.Completion, 1)))(t)
+	}
+	s := dev.Snapshot()
+	if len(s.QPs) != 1 || s.QPs[0].Counters["requests"] != 10 || len(s.Latencies) == 0 || s.Latencies[0].P50 == 0 || len(s.Counters) == 0 {
+		t.Errorf("got %+v", s)
+	}
+}
