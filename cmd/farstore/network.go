@@ -113,8 +113,13 @@ func (f *networkFlags) serve(class uint8, address string, h call.Handler, logger
 		return server{}, err
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	stopped := make(chan error)
-	go func() { stopped <- call.Serve(ctx, ln, h) }()
+	stopped := make(chan struct{})
+	go func() {
+		defer close(stopped)
+		if err := call.Serve(ctx, ln, h); err != nil {
+			logger.Error("the back end has stopped", "cause", err)
+		}
+	}()
 	return server{ln.Addr().String(), func() { cancel(); <-stopped }}, nil
 }
 

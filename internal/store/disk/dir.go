@@ -132,7 +132,7 @@ type plainFile struct{ *os.File }
 func (f plainFile) Read(parts [][]byte, offset int64, _ bool) (done int, err error) {
 	for _, part := range parts {
 		n, err := f.ReadAt(part, offset+int64(done))
-		if done += n; err == io.EOF {
+		if done += n; errors.Is(err, io.EOF) {
 			break
 		} else if err != nil {
 			return done, err

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"flag"
 	"fmt"
 	"log/slog"
 	"strings"
@@ -29,6 +30,8 @@ const (
 	extentSlots  = 64
 	rebuildAfter = 15 * time.Second
 )
+
+var everything = flag.Bool("everything", false, "leave nothing out for the race detector")
 
 // cluster has one volume of the largest size, unless a test makes more.
 type cluster struct {
@@ -69,6 +72,13 @@ func (b *lockedBuffer) Write(p []byte) (int, error) {
 func simulate(t *testing.T, nodes int, test func(*cluster)) {
 	t.Parallel()
 	simulateSeed(t, testenv.Seed(t), nodes, test)
+}
+
+// bulky marks a test that takes too long with the race detector.
+func bulky(t *testing.T) {
+	if testenv.Race && !*everything {
+		t.Skip("slow with the race detector; give -everything")
+	}
 }
 
 func simulateSeed(t *testing.T, seed uint64, nodes int, test func(*cluster)) {

@@ -249,6 +249,7 @@ func TestADeletedFileIsCopiedAgain(t *testing.T) {
 }
 
 func TestARebuildIsThrottledAndResumes(t *testing.T) {
+	bulky(t)
 	simulate(t, 3, func(c *cluster) {
 		const blocks, rate = 2048, 1 << 20
 		a := c.attachWhole("a")

@@ -46,6 +46,7 @@ func (c *cluster) verify(name string, want map[int64]uint64) *attached {
 }
 
 func TestSpaceSettlesAfterOverwritesAndRebuilds(t *testing.T) {
+	bulky(t)
 	simulate(t, 3, func(c *cluster) {
 		const blocks = 600
 		a := c.attach("a", volumeName)
@@ -111,8 +112,7 @@ func TestClonesDivergeAndOutliveTheirOrigin(t *testing.T) {
 		a := c.attach("a", volumeName)
 		a.write(0, 100)
 		a.kill() // so that taking the snapshot means a takeover
-		a.config = c.newHost("tool").config
-		frozen := a.snapshot("disk@s")
+		frozen := (&attached{host: c.newHost("tool"), c: c, want: a.want}).snapshot("disk@s")
 		c.must(db.Clone(c.Context(), "disk@s", "clone"))
 		clone := c.verify("clone", maps.Clone(frozen))
 		clone.write(50, 100)
@@ -229,6 +229,7 @@ func TestAnyOffsetAndLengthBehaveAsInAFile(t *testing.T) {
 }
 
 func TestARebuildLeavesTheReserveAlone(t *testing.T) {
+	bulky(t)
 	for name, filledLater := range map[string]bool{"a small disk": false, "a disk that fills meanwhile": true} {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, 3, func(c *cluster) {
@@ -262,6 +263,7 @@ func TestARebuildLeavesTheReserveAlone(t *testing.T) {
 }
 
 func TestTrimsMakeRoomOnDisksWithNoneAtAll(t *testing.T) {
+	bulky(t)
 	for full := 1; full <= 3; full++ {
 		t.Run(fmt.Sprint(full, " of 3"), func(t *testing.T) {
 			simulate(t, 3, func(c *cluster) {

@@ -100,6 +100,9 @@ func TestTakeoverSurvivesAMishapAtEachStep(t *testing.T) {
 	for _, mishap := range []string{"drop", "wipe", "power cut", "second takeover"} {
 		for step := range int64(takeoverSteps) {
 			t.Run(fmt.Sprint(mishap, "/", step), func(t *testing.T) {
+				if step%4 != 1 {
+					bulky(t)
+				}
 				simulate(t, 3, func(c *cluster) { takeoverWith(c, mishap, step) })
 			})
 		}
@@ -251,6 +254,7 @@ func TestNodesSealWhatADeadWriterLeftOnADrainingNode(t *testing.T) {
 }
 
 func TestAttachingReadsTheIndexAndNotTheData(t *testing.T) {
+	bulky(t)
 	simulate(t, 3, func(c *cluster) {
 		a := c.attach("a", volumeName)
 		for i := range int64(20) {

@@ -179,9 +179,9 @@ func (m *summary) addExtents() {
 	}
 	for id, e := range m.state.Extents {
 		length := m.state.Settled(e)
-		m.Bytes.add(live[id], length, frozen[id])
+		m.add(live[id], length, frozen[id])
 		if v := m.volumes[e.Volume]; v != nil {
-			v.Bytes.add(live[id], length, frozen[id])
+			v.add(live[id], length, frozen[id])
 		}
 		for _, disk := range slices.Concat(e.Replicas, e.Filling) {
 			m.held[disk]++

@@ -17,9 +17,10 @@ import (
 	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/node"
 	"github.com/farwire/farwire/internal/store/slot"
+	"github.com/farwire/farwire/internal/testenv"
 )
 
-var seals = flag.Int("seals", 1500, "how many extents to seal within the quota")
+var seals = flag.Int("seals", map[bool]int{false: 1500, true: 400}[testenv.Race], "how many extents to seal within the quota")
 
 func must(t *testing.T, err error) {
 	t.Helper()
