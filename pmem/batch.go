@@ -22,9 +22,10 @@ const (
 	// The stage holds the data, and then a slot for each step's result.
 	slotsAt   = stageAt + maxTransfer
 	stageSize = maxTransfer + maxRequests*verbs.HashSize
-	// A longer range than this goes to the server's CPU. Flush and Verify cannot
-	// name much more, and a device that syncs memory serves nobody else meanwhile.
-	maxVerbRange  = 1 << 30
+	// Longer ranges than these go to the server's CPU. A Flush cannot name much more,
+	// and a device serves nobody else while it pages in a range or writes back memory.
+	maxFlushRange = 1 << 30
+	maxHashRange  = maxTransfer
 	maxQuickRange = 1 << 20
 )
 
@@ -146,9 +147,9 @@ func (c *conn) needsCPU(s step) bool {
 	case s.kind == stepStore: // a plain Write could be torn, or overtake a Read
 		return c.method != MethodFlush
 	case s.kind == stepHash:
-		return !c.Verify || s.value > maxVerbRange
+		return !c.Verify || s.value > maxHashRange
 	case s.kind == stepPersist && c.method == MethodFlush:
-		return s.value > maxVerbRange || c.Medium == MediumDAX && s.value > maxQuickRange
+		return s.value > maxFlushRange || c.Medium == MediumDAX && s.value > maxQuickRange
 	}
 	return false
 }

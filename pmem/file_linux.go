@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/farwire/farwire/internal/pages"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/verbs"
 )
@@ -164,7 +165,7 @@ func (s *storage) mapFile(f *os.File, size int, host *unix.Statfs_t) (err error)
 		s.medium, s.sync = MediumMemory, func(int, int) error { return nil } // nothing lies behind the pages
 		return nil
 	}
-	s.medium = MediumDisk
+	s.medium, s.fetch = MediumDisk, pages.Fetch
 	// After a failed sync the cache holds pages that look clean but are not on disk.
 	_ = unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED)
 	// Read-ahead makes large folios, and a small write would then sync a whole one.

@@ -21,6 +21,14 @@ import (
 
 var rounds = flag.Uint64("rounds", 1, "seeds for each power-cut test")
 
+// thinning cuts down the work under the race detector, which is ten times slower here.
+func thinning() int {
+	if testenv.Race {
+		return 7
+	}
+	return 1
+}
+
 func eachSeed(t *testing.T, test func(seed uint64)) {
 	first := testenv.Seed(t)
 	for seed := first; seed < first+*rounds && !t.Failed(); seed++ {
@@ -196,7 +204,7 @@ func imagineCuts(t *testing.T, h *host, config Config, w workload, seed uint64) 
 		}
 	}
 	pool := dial(t, config.with(Exclusive), h.start().address)
-	ok(t, w.run(pool, seed, 40, func() { h.locked(h.onStep) }))
+	ok(t, w.run(pool, seed, 42/thinning(), func() { h.locked(h.onStep) }))
 	h.stop()
 	return images, err
 }
@@ -237,7 +245,7 @@ func TestMirrorsRecoverFromACutAtEveryStep(t *testing.T) {
 				eachSeed(t, func(seed uint64) {
 					step := 1
 					for cutMirrors(t, newWorkload(), seed, victims, step) {
-						step++
+						step += thinning()
 					}
 					t.Logf("%d steps", step-1)
 				})

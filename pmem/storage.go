@@ -18,6 +18,7 @@ type storage struct {
 	label  label
 
 	sync      func(offset, length int) error
+	fetch     func(data []byte) // reads ahead; may be nil
 	saveLabel func(label) error
 	close     func() error
 
@@ -67,7 +68,11 @@ func (s *storage) appendHash(ctx context.Context, to []byte, e extent) ([]byte, 
 	hash := sha256.New()
 	err := guard(func() error {
 		for at := e.offset; at < e.end() && ctx.Err() == nil; at += piece {
-			hash.Write(s.data[at:min(at+piece, e.end())])
+			data := s.data[at:min(at+piece, e.end())]
+			if s.fetch != nil {
+				s.fetch(data)
+			}
+			hash.Write(data)
 		}
 		return context.Cause(ctx)
 	})
