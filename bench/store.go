@@ -74,7 +74,11 @@ func (l load) on(s *nbdServer) probe {
 		volume = writtenVolume
 	}
 	return func(ctx context.Context, e *env) (float64, error) {
-		if err := s.fill(ctx, e, volume); err != nil {
+		err := s.fill(ctx, e, volume)
+		if err == nil && volume == readVolume {
+			err = s.open(volume, s.size>>20) // the kernel may have dropped it from its cache
+		}
+		if err != nil {
 			return 0, err
 		}
 		result, err := s.fio(ctx, volume, l.job, e.length/2)
@@ -151,7 +155,7 @@ func attachTime(s *nbdServer) probe {
 			return 0, err
 		}
 		began := time.Now()
-		err := s.open(readVolume)
+		err := s.open(readVolume, 0)
 		return time.Since(began).Seconds() * 1e3, errors.Join(err, s.settle(ctx))
 	}
 }

@@ -112,7 +112,7 @@ func (s *nbdServer) fill(ctx context.Context, e *env, volume string) error {
 		s.filled[volume] = err == nil
 	}
 	if err == nil {
-		err = s.open(volume) // so that no measurement includes an attach
+		err = s.open(volume, 0) // so that no measurement includes an attach
 	}
 	return err
 }
@@ -164,7 +164,7 @@ func (s *nbdServer) withLog(err error) error {
 }
 
 // exchange sends a request on a new connection, and waits for so many bytes.
-func (s *nbdServer) exchange(request []byte, want int) error {
+func (s *nbdServer) exchange(request []byte, want int64) error {
 	conn, err := net.Dial("tcp", s.address)
 	if err != nil {
 		return err
@@ -172,15 +172,20 @@ func (s *nbdServer) exchange(request []byte, want int) error {
 	defer conn.Close()
 	_ = conn.SetDeadline(time.Now().Add(time.Minute)) // a failure shows in the read, as does one of the write
 	_, _ = conn.Write(request)
-	_, err = io.ReadFull(conn, make([]byte, want))
+	_, err = io.CopyN(io.Discard, conn, want)
 	return err
 }
 
-// open does NBD's shortest handshake.
-func (s *nbdServer) open(volume string) error {
-	const greeting, export = 18, 10
-	flagsAndOption := []byte("\x00\x00\x00\x03IHAVEOPT\x00\x00\x00\x01")
-	return s.exchange(append(binary.BigEndian.AppendUint32(flagsAndOption, uint32(len(volume))), volume...), greeting+export)
+// open does NBD's shortest handshake, and reads so many MiB.
+func (s *nbdServer) open(volume string, mebibytes int64) error {
+	const greeting, export, reply, requestMagic = 18, 10, 16, 0x25609513
+	be := binary.BigEndian
+	b := append(be.AppendUint32([]byte("\x00\x00\x00\x03IHAVEOPT\x00\x00\x00\x01"), uint32(len(volume))), volume...)
+	for i := range uint64(mebibytes) {
+		b = be.AppendUint64(be.AppendUint32(be.AppendUint32(b, requestMagic), 0), i)
+		b = be.AppendUint32(be.AppendUint64(b, i<<20), 1<<20)
+	}
+	return s.exchange(b, greeting+export+mebibytes*(reply+1<<20))
 }
 
 func (s *nbdServer) stop() {
