@@ -49,6 +49,7 @@ type batch struct {
 	acknowledged  int
 	replicas      []slot.DiskID
 
+	launched time.Time
 	returned bool
 	low      bool
 	err      error

@@ -32,6 +32,7 @@ type log struct {
 	seals         []chan struct{} // each is closed when the open extent has been sealed
 	starved       bool            // fresh data waits for room
 	stopped       bool
+	gathering     gatherer
 
 	flying   queue[*batch]
 	spare    []*batch
@@ -115,8 +116,12 @@ func (l *log) run() {
 	for v.ctx.Err() == nil {
 		v.mu.Lock()
 		l.landLocked()
-		own := l.launchLocked()
-		stuck := l.flying.len() == 0 && (l.fresh.len()+l.upkeep.len()+len(l.seals) > 0 || l.open.broken)
+		var own *batch
+		held := l.holdsLocked()
+		if !held {
+			own = l.launchLocked()
+		}
+		stuck := !held && l.flying.len() == 0 && (l.fresh.len()+l.upkeep.len()+len(l.seals) > 0 || l.open.broken)
 		v.mu.Unlock()
 		v.complete(&l.done)
 		if own != nil {
@@ -141,6 +146,7 @@ func (l *log) run() {
 	v.mu.Lock()
 	l.landLocked()
 	l.stopped = true
+	l.gathering.stop()
 	l.failLocked(func(change) error { return v.Err() })
 	v.mu.Unlock()
 	v.complete(&l.done)
@@ -156,6 +162,7 @@ func (l *log) landLocked() {
 		l.open.low = l.open.low || b.low
 		l.failures = 0
 		l.flying.pop()
+		l.gathering.landed(len(b.changes)+l.fresh.len(), time.Since(b.launched))
 		l.spare = append(l.spare, b)
 		l.v.tidier.wakeIfDueLocked()
 	}
@@ -181,6 +188,19 @@ func (l *log) landLocked() {
 		})
 	}
 	l.spare, l.flying = append(l.spare, rest...), queue[*batch]{}
+}
+
+// holdsLocked reports whether the next append waits for more changes.
+func (l *log) holdsLocked() bool {
+	if l.flying.len()+l.upkeep.len()+len(l.seals) > 0 || l.waiting >= fullCall || l.open.broken {
+		l.gathering.stop()
+	}
+	return l.gathering.holds(l.fresh.len(), l.wake.Raise)
+}
+
+// keepsHoldingLocked reports whether waking the log would be in vain.
+func (l *log) keepsHoldingLocked() bool {
+	return l.gathering.holding && l.fresh.len() < l.gathering.expected && l.waiting < fullCall && l.upkeep.len() == 0
 }
 
 // launchLocked starts what batches it may. It returns one that is small and
@@ -210,7 +230,7 @@ func (l *log) launchLocked() *batch {
 			l.fillLocked(b, second, limit)
 		}
 		o.sent += b.slots()
-		b.returned = false
+		b.returned, b.launched = false, time.Now()
 		l.flying.push(b)
 		if l.flying.len() == 1 && b.slots() < fullCall {
 			return b

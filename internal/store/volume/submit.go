@@ -71,6 +71,7 @@ func (v *Volume) Submit(requests []*block.Request) {
 		}
 		done.note(r, err)
 	}
+	logged = logged && !v.log.keepsHoldingLocked()
 	due := v.takeReadsLocked(make([]*readJob, 0, manyCalls))
 	v.mu.Unlock()
 	v.launchReads(due)
