@@ -63,6 +63,10 @@ func (f vectorFile) Write(parts [][]byte, offset int64) error {
 	return f.plainFile.Write(parts, offset)
 }
 
+func (f vectorFile) uncache(length int64) {
+	_ = unix.Fadvise(f.fd, 0, length, unix.FADV_DONTNEED) // it is only advice
+}
+
 func (f vectorFile) Sync() error {
 	for {
 		if err := unix.Fdatasync(f.fd); !errors.Is(err, unix.EINTR) {

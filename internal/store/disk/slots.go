@@ -80,6 +80,18 @@ func (d *Disk) Append(at slot.Place, b slot.Batch) error {
 	return d.sync(f)
 }
 
+// Uncache lets the kernel reuse the memory that holds an extent up to a place.
+func (d *Disk) Uncache(upTo slot.Place) {
+	f, err := d.acquire(upTo.Extent())
+	if err != nil {
+		return
+	}
+	defer d.release(f)
+	if cached, ok := f.handle.(interface{ uncache(length int64) }); ok && upTo.Slot() > 0 {
+		cached.uncache(offset(upTo))
+	}
+}
+
 // Mend is like Append for slots taken from another copy, and ignores a fence.
 func (d *Disk) Mend(at slot.Place, b slot.Batch) error {
 	f, err := d.acquire(at.Extent())

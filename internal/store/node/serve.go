@@ -128,7 +128,19 @@ func (n *Node) store(ctx context.Context, cmd command.Command, data []byte) (com
 		return command.Reply{}, n.disk.Mend(cmd.At, b)
 	}
 	n.written.Add(int64(len(data)))
+	n.spareCache(cmd.At, b.Len())
 	return n.everywhere(ctx, cmd, data, func() error { return n.disk.Append(cmd.At, b) })
+}
+
+// spareCache keeps a growing copy out of memory unless it is the first, which
+// serves the reads. Its pages are then reused while they are warm.
+func (n *Node) spareCache(at slot.Place, slots int) {
+	if at.Slot()/slot.PerCall == (at.Slot()+slots)/slot.PerCall {
+		return
+	}
+	if e, _ := n.DB.Extent(at.Extent()); len(e.Replicas) > 0 && e.Replicas[0] != n.ID() {
+		n.disk.Uncache(at)
+	}
 }
 
 // everywhere does a command here while the disks that it is forwarded to do
