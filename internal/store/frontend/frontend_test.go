@@ -153,7 +153,8 @@ func TestEachCallHasAKeyOfItsOwn(t *testing.T) {
 	for l := r.linked(t); ; l = r.linked(t) {
 		window := l.windows[call.Depth-1]
 		before := window.Key()
-		if l.do(t.Context(), &x, 0) != nil || l.do(t.Context(), &x, 0) != nil {
+		first := l.do(t.Context(), &x, 0)
+		if first != nil || l.do(t.Context(), &x, 0) != nil {
 			continue // lost to a loaded machine
 		}
 		// The device would have refused the second binding, had the first not been revoked.
