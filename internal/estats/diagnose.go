@@ -254,7 +254,7 @@ func (e *evidence) shortOfCPU() (evidence, fix string) {
 	if !e.cpu.short() || !e.active() {
 		return "", ""
 	}
-	return fmt.Sprintf("in the last %s the process's threads ran for %s, and waited for a core for %s",
+	return fmt.Sprintf("in the last %s the process's busy threads ran for %s, and waited for a core for %s",
 			Brief(e.cpu.Over), Brief(e.cpu.Running), Brief(e.cpu.Waiting)),
 		"give the process more cores or a larger CPU quota, or move other work away; wait for completions rather than spin"
 }

@@ -31,7 +31,7 @@ type Process struct {
 // MaxListed bounds the QPs of a device, and the streams, in a Process.
 const MaxListed = 1024
 
-// CPU is how a process's threads fared over some time, all added up.
+// CPU is how a process's busy threads fared over some time, all added up.
 type CPU struct {
 	Over    time.Duration `json:"over_ns"`
 	Running time.Duration `json:"running_ns"`

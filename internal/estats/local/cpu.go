@@ -35,11 +35,22 @@ func CPU() estats.CPU {
 	if len(r.older.threads) == 0 {
 		return estats.CPU{}
 	}
-	cpu := estats.CPU{Over: now.at.Sub(r.older.at)}
-	for id, t := range now.threads {
-		before := r.older.threads[id]
-		cpu.Running += max(t.running-before.running, 0)
-		cpu.Waiting += max(t.waiting-before.waiting, 0)
+	return addUp(now.at.Sub(r.older.at), r.older.threads, now.threads)
+}
+
+// addUp leaves out threads that ran under a quarter as long as the busiest. Go's runtime
+// has helpers that are nearly always ready to run, and no request waits for those.
+func addUp(over time.Duration, before, after map[string]threadTimes) estats.CPU {
+	var busiest time.Duration
+	for id, t := range after {
+		busiest = max(busiest, t.running-before[id].running)
+	}
+	cpu := estats.CPU{Over: over}
+	for id, t := range after {
+		if running := t.running - before[id].running; running >= busiest/4 {
+			cpu.Running += running
+			cpu.Waiting += max(t.waiting-before[id].waiting, 0)
+		}
 	}
 	return cpu
 }

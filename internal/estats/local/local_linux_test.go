@@ -36,6 +36,14 @@ func TestOnlyWellFormedClientsAreAnswered(t *testing.T) {
 	}
 }
 
+func TestIdleHelpersDoNotCountAsWaiting(t *testing.T) {
+	before := map[string]threadTimes{"worker": {100, 100}}
+	after := map[string]threadTimes{"worker": {1000, 150}, "new worker": {300, 7}, "helper": {20, 800}}
+	if got, want := addUp(1000, before, after), (estats.CPU{Over: 1000, Running: 1200, Waiting: 57}); got != want {
+		t.Errorf("got %+v, want %+v", got, want)
+	}
+}
+
 func FuzzParseSockets(f *testing.F) {
 	const prefix = "@farwire/stat/0/"
 	f.Add("0000: 00000002 00000000 00010000 0001 01 4711 " + prefix + "12/ab\n")

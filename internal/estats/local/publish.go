@@ -134,12 +134,10 @@ func serve(conn net.Conn, closed <-chan struct{}) error {
 	return json.NewEncoder(conn).Encode(answer)
 }
 
-// program leaves out the arguments, which may hold secrets.
+// program does not trust os.Args, which the drop-in library makes up.
 func program() string {
-	if len(os.Args) == 0 {
-		return ""
-	}
-	return filepath.Base(os.Args[0])
+	path, _ := os.Executable() // without /proc nobody could have found us
+	return filepath.Base(path)
 }
 
 func report(p *estats.Process) {

@@ -47,7 +47,7 @@ var (
 	omitted   = newFamily("omitted", "Processes and devices left out, to bound the series.", "kind")
 
 	up           = ofProcess("process_up", "Whether the process gave its report.")
-	cpuWaiting   = ofProcess("process_cpu_waiting_ratio", "Threads that were ready to run but had no core, on average since the last look.")
+	cpuWaiting   = ofProcess("process_cpu_waiting_ratio", "Busy threads that were ready to run but had no core, on average since the last look.")
 	streamBytes  = ofProcess("stream_bytes_total", "Bytes of streams: sent, received, resent, or sent by TCP.", "kind")
 	streamEvents = ofProcess("stream_events_total", "Credit stalls, failovers, returns and damage on streams.", "event")
 
