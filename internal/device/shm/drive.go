@@ -22,6 +22,10 @@ const (
 	lastTick  = 8 * time.Millisecond
 	// yieldEvery lets a peer that shares our core run.
 	yieldEvery = 8 * time.Microsecond
+	// A yield that lasts between these has probably run such a peer. A shorter one ran
+	// nobody, and a longer one some other program, which would keep the core.
+	minPeerTurn = 1500 * time.Nanosecond
+	maxPeerTurn = 4 * yieldEvery
 )
 
 // driver decides who does the device's work. While the program polls, it does,
@@ -38,6 +42,7 @@ type driver struct {
 	maxSpinners int
 	parked      int    // waiters that sleep
 	woke        bool   // one of them has been woken, and needs a processor
+	sharingCore bool   // with a peer, it seems, so that spinning only holds it up
 	helping     bool   // a goroutine is finishing work that its starter left
 	served      uint64 // frames that needed this device but woke no waiter
 
@@ -209,8 +214,8 @@ func (d *Device) spinFor(limit time.Duration, done func() bool, activity *uint64
 	var began, yielded rdma.Time
 	seen := *activity
 	for i := 1; !done(); i++ {
-		mustYield := d.woke
-		if i%pollsPerClock == 0 {
+		mustYield, peersTurn := d.woke, d.sharingCore
+		if i%pollsPerClock == 0 || peersTurn {
 			switch now := d.now(); {
 			case began == 0 || *activity != seen:
 				began, yielded, seen = now, now, *activity
@@ -222,9 +227,11 @@ func (d *Device) spinFor(limit time.Duration, done func() bool, activity *uint64
 		}
 		d.woke = false
 		if d.unlock(); mustYield {
-			yield()
+			runtime.Gosched()
 		}
+		sharing := (mustYield || peersTurn) && d.yieldCore()
 		d.lockLast()
+		d.sharingCore = sharing
 		d.progress(false)
 	}
 }
@@ -240,10 +247,12 @@ func (d *driver) lockLast() {
 	d.lock()
 }
 
-// yield offers the processor to other goroutines, then to other processes.
-func yield() {
-	runtime.Gosched()
+// yieldCore offers the core to other processes, and reports whether a peer seems to have taken it.
+func (d *driver) yieldCore() bool {
+	began := d.now()
 	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	took := d.now().Sub(began)
+	return took > minPeerTurn && took < maxPeerTurn
 }
 
 func (d *Device) keepTicking() {
