@@ -96,7 +96,7 @@ func TestSoak(t *testing.T) {
 	s := &soak{site: newSite(t), rng: rand.New(rand.NewPCG(testenv.Seed(t), 0))}
 	s.startAll(t)
 	s.compute.run(t, s.command("volume", "create", "disk", "64MiB")...)
-	s.ledger.pause = 300 * time.Millisecond
+	s.ledger.pause = 500 * time.Millisecond
 	s.load = s.ledger.start(t, s.attach(t, "first", "--metrics", metricsAddress))
 
 	var writer, node []metrics
