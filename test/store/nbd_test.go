@@ -3,10 +3,11 @@
 package store_test
 
 import (
-	"fmt"
+	"errors"
 	"io"
 	"os"
 	"strings"
+	"syscall"
 	"testing"
 )
 
@@ -16,15 +17,16 @@ func malformedRequests(t *testing.T) {
 		size, longest   = 64 << 20, 32 << 20
 		trim, unknown   = 4, 99
 		badFlag         = 1 << 31
-		invalid, noRoom = 22, 28
+		invalid, noRoom = syscall.EINVAL, syscall.ENOSPC
 	)
 	dir := shortDir(t)
 	here.dev(t, dir)
 	underLoad(t, dir, func(*load) {
 		d := openDisk(t, dir+"/nbd")
 		for _, r := range []struct {
-			command               uint32
-			offset, length, errno int
+			command        uint32
+			offset, length int
+			errno          syscall.Errno
 		}{
 			{unknown, 0, 0, invalid},
 			{badFlag | read, 0, blockSize, invalid},
@@ -36,7 +38,7 @@ func malformedRequests(t *testing.T) {
 			{trim, size, 1, invalid},
 		} {
 			err := d.do(r.command, r.offset, make([]byte, r.length))
-			if want := fmt.Sprint("NBD error ", r.errno); err == nil || err.Error() != want {
+			if !errors.Is(err, r.errno) {
 				t.Fatalf("%+v: %v", r, err)
 			}
 		}
