@@ -294,6 +294,7 @@ func TestALoneCopyThatWasCutShortIsNotTrusted(t *testing.T) {
 		c.wantError(err, "slot 10 of extent 2 was acknowledged")
 
 		c.start(c.nodes[1])
+		time.Sleep(time.Second) // until it serves
 		a.takeOver("c")
 	})
 }
