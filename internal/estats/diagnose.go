@@ -163,7 +163,7 @@ const stuck = 250 * time.Millisecond
 
 func (e *evidence) receiverShort() (evidence, fix string) {
 	const here = "keep more receives posted, and post each again as soon as it completes"
-	r := &e.record
+	r := &e.trouble
 	switch refused := e.events[RNRSent] + e.events[NoReceiveDrop]; {
 	case e.heldFor(ByReceiver, 0.1):
 		return "sends waited for the peer to post a receive for " + e.share(ByReceiver), "at the peer, " + here

@@ -51,12 +51,16 @@ func (p *Probe) Note(event Event, n uint64) {
 func (p *Probe) note(event Event, n uint64) {
 	now := p.Now()
 	r := p.touch(now)
-	if event == RNRSent && (r.starvedAt == 0 || r.starvedReceives != p.Receives) {
-		r.starvedAt, r.starvedReceives = now, p.Receives
+	if r.trouble == nil {
+		r.trouble = new(trouble)
 	}
-	r.events[event] += n
+	t := r.trouble
+	if event == RNRSent && (t.starvedAt == 0 || t.starvedReceives != p.Receives) {
+		t.starvedAt, t.starvedReceives = now, p.Receives
+	}
+	t.events[event] += n
 	r.current.events[event] += uint32(n)
-	r.log.add(now, event, uint32(n))
+	t.log.add(now, event, uint32(n))
 }
 
 // eventLog holds a QP's latest events. Repeats of one share an entry.

@@ -35,8 +35,8 @@ type Monitor struct {
 	roundSamples     int
 }
 
-// maxQPSeries bounds the histograms of a device's QPs to 3 MiB.
-const maxQPSeries = 512
+// maxQPSeries bounds the histograms of a device's QPs to 1.5 MiB.
+const maxQPSeries = 256
 
 // NewMonitor returns a Monitor that calls onNews after an incident, and every few
 // seconds while there is traffic. onNews must not block or call back.

@@ -61,11 +61,16 @@ type Probe struct {
 type record struct {
 	send, receive     sampler
 	series            []*series
-	events            [eventCount]uint64
 	limited           [limitCount]time.Duration
 	limitSince        rdma.Time
 	previous, current period
-	log               eventLog
+	trouble           *trouble // nil until there is some, to keep idle QPs small
+}
+
+// trouble is what has gone wrong on a QP.
+type trouble struct {
+	events [eventCount]uint64
+	log    eventLog
 	// starvedAt is when a message first found no receive, unless one has since.
 	starvedAt       rdma.Time
 	starvedReceives uint64
@@ -230,8 +235,11 @@ func (p *Probe) read(now rdma.Time) Reading {
 		p.touch(now)
 		p.accrue(now)
 		reading.record, reading.used = *p.record, true
+		if t := p.record.trouble; t != nil {
+			reading.trouble = *t
+		}
 	}
 	reading.probe = *p
-	reading.probe.subject, reading.probe.record, reading.record.series = nil, nil, nil
+	reading.probe.subject, reading.probe.record, reading.record.series, reading.record.trouble = nil, nil, nil, nil
 	return reading
 }

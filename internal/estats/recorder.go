@@ -70,7 +70,7 @@ func (p *Probe) Fail(event rdma.EventKind) {
 }
 
 func (i *incident) report(wall time.Time) Incident {
-	report := Incident{Time: wall, Kind: "qp_error", QP: i.Report(CPU{}), Events: i.record.log.lines(i.now), Clock: i.now}
+	report := Incident{Time: wall, Kind: "qp_error", QP: i.Report(CPU{}), Events: i.trouble.log.lines(i.now), Clock: i.now}
 	report.Reason = report.QP.Error
 	if s := &i.spike; s.taken > 0 {
 		var stages []string

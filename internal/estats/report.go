@@ -130,12 +130,13 @@ type Incident struct {
 
 // Reading is a copy of a Probe.
 type Reading struct {
-	now    rdma.Time
-	facts  Facts
-	probe  Probe
-	used   bool
-	record record
-	series []series
+	now     rdma.Time
+	facts   Facts
+	probe   Probe
+	used    bool
+	record  record
+	trouble trouble
+	series  []series
 }
 
 // Report puts the reading into words, given how its process has fared.
@@ -183,7 +184,7 @@ func (r *Reading) counters() map[string]uint64 {
 	add("bytes_sent", t.BytesSent)
 	add("packets_received", t.PacketsReceived)
 	add("bytes_received", t.BytesReceived)
-	for event, n := range r.record.events {
+	for event, n := range r.trouble.events {
 		add(eventNames[event], n)
 	}
 	return counters
