@@ -49,7 +49,8 @@ func openFile(path string, size int64) (*storage, error) {
 }
 
 func checkSize(size int64) error {
-	if limit := int64(min(maxSize, math.MaxInt)); size < 0 || size > limit {
+	const limit int64 = min(maxSize, math.MaxInt)
+	if size < 0 || size > limit {
 		return invalid("the size is %d; allowed: 1 to %d", size, limit)
 	}
 	return nil

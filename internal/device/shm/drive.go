@@ -212,7 +212,7 @@ func (d *Device) answerDoorbell() {
 func (d *Device) spinFor(limit time.Duration, done func() bool, activity *uint64) {
 	const pollsPerClock = 32
 	var began, yielded rdma.Time
-	seen := *activity
+	seen, served := *activity, d.served
 	for i := 1; !done(); i++ {
 		mustYield, peersTurn := d.woke, d.sharingCore
 		if i%pollsPerClock == 0 || peersTurn {
@@ -221,6 +221,8 @@ func (d *Device) spinFor(limit time.Duration, done func() bool, activity *uint64
 				began, yielded, seen = now, now, *activity
 			case now.Sub(began) >= limit:
 				return
+			case d.served != served: // the peer is running, and Gosched would wake a thread that displaces it
+				yielded, served = now, d.served
 			case now.Sub(yielded) >= yieldEvery:
 				yielded, mustYield = now, true
 			}
