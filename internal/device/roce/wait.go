@@ -173,8 +173,9 @@ func (c *cq) spinLocked(ctx context.Context) {
 		if yield {
 			d.yieldLocked()
 		}
-		// Other goroutines may need the lock, or this goroutine's processor.
-		if yield || d.contenders.Load() > 0 {
+		// Other goroutines may need the lock, or this goroutine's processor. Being crowded
+		// is no reason: Gosched wakes a thread, which keeps both ends crowded.
+		if r.drivenAt.Sub(max(start, r.movedAt)) > yieldAfter || d.contenders.Load() > 0 {
 			d.unlock()
 			runtime.Gosched()
 			d.lock()
