@@ -24,6 +24,7 @@ type Monitor struct {
 	onNews func()
 	tap    atomic.Pointer[Tap]
 	thrift atomic.Uint32 // doublings of the interval between a QP's samples
+	probes atomic.Int32  // that are open
 
 	mu               sync.Mutex
 	series           []*series
@@ -35,8 +36,8 @@ type Monitor struct {
 	roundSamples     int
 }
 
-// maxQPSeries bounds the histograms of a device's QPs to 1.5 MiB.
-const maxQPSeries = 256
+// maxQPSeries bounds the histograms of a device's QPs to 768 KiB.
+const maxQPSeries = 128
 
 // NewMonitor returns a Monitor that calls onNews after an incident, and every few
 // seconds while there is traffic. onNews must not block or call back.
@@ -93,6 +94,7 @@ func (m *Monitor) paceLocked(now rdma.Time) {
 }
 
 func (m *Monitor) release(own []*series, done Work) {
+	m.probes.Add(-1)
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.qpSeries, m.closed = m.qpSeries-len(own), m.closed.Plus(done)

@@ -94,8 +94,14 @@ type period struct {
 func (p *Probe) Start(m *Monitor, subject Subject) {
 	if p.monitor, p.subject = m, subject; m == nil {
 		p.sendDue, p.receiveDue = never, never
+	} else if m.probes.Add(1) > eagerProbes {
+		p.sendDue, p.receiveDue = lateStart, lateStart
 	}
 }
+
+// A sample needs a record. Beyond a device's first eagerProbes, a QP gets none for
+// its first lateStart messages, so that a crowd of idle QPs stays small.
+const eagerProbes, lateStart = 256, 8
 
 // never is a count that is not reached, with room to add to it.
 const never = math.MaxInt64

@@ -3,6 +3,7 @@ package transport
 import (
 	"time"
 
+	"github.com/farwire/farwire/internal/cc"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/secure"
 	"github.com/farwire/farwire/internal/wire"
@@ -112,6 +113,7 @@ func (qp *QP) transmitExtended(now rdma.Time, b *batch) {
 	x, r := qp.ext, &qp.responder
 	if !x.sending && !qp.InFlight() {
 		x.sending, qp.sends.position = true, 0
+		qp.congestion = cc.None(cc.Params{}) // standard mode's is needed no more
 	}
 	if !x.sending || r.ackDue || r.pending < r.resources.Tail() {
 		if qp.transmitStandard(now, b); b.count > 0 {

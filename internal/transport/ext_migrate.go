@@ -80,7 +80,7 @@ func (qp *QP) noteMove() {
 func (qp *QP) restartPath() {
 	x := qp.ext
 	x.size.reset(&qp.route)
-	x.paths.all = [MaxPaths]path{}
+	clear(x.paths.all)
 	r := &x.recovery
 	r.rtt, r.minRTT, r.reordering = roundTrip{}, 0, 0
 	r.congestion = qp.engine.newController(cc.Delay, min(x.size.current, wire.WriteOnlyImm.PacketLen(Limits.MaxMTU)), streamWindow)

@@ -27,7 +27,7 @@ type path struct {
 }
 
 type pathSet struct {
-	all [MaxPaths]path
+	all []path // see at
 	// current is the path that the peer heard last, and so the one for
 	// acknowledgements and lone packets. heard is the same the other way.
 	current, heard uint8
@@ -45,6 +45,17 @@ const (
 	minPathRetry, maxPathRetries = 10 * time.Millisecond, 9
 )
 
+// at returns a path, which is valid until the next call. A QP that has used only
+// the first has no room for the others.
+func (s *pathSet) at(number uint8) *path {
+	if len(s.all) == 0 && number == 0 {
+		s.all = make([]path, 1)
+	} else if int(number) >= len(s.all) {
+		s.all = append(make([]path, 0, MaxPaths), s.all...)[:MaxPaths]
+	}
+	return &s.all[number]
+}
+
 func (s *pathSet) usableCount() (n int) {
 	for i := range s.all {
 		n += index(s.all[i].usable)
@@ -54,7 +65,7 @@ func (s *pathSet) usableCount() (n int) {
 
 func (s *pathSet) noteHeard(header *wire.ExtHeader, count int) {
 	s.heard = header.Path
-	if int(header.Heard) < count && !s.all[header.Heard].slow {
+	if int(header.Heard) < count && !s.at(header.Heard).slow {
 		s.current = header.Heard
 	}
 }
@@ -69,7 +80,7 @@ func (s *pathSet) scatter(count int) uint8 {
 // noteAcked takes the age of an acknowledged packet. That is a fair sample of its
 // path only if no later packet held up the acknowledgement, or the path has none.
 func (s *pathSet) noteAcked(now rdma.Time, number uint8, packet uint64, age time.Duration, prompt bool) {
-	p := &s.all[number]
+	p := s.at(number)
 	if packet < p.ackedEnd {
 		return
 	}
@@ -125,7 +136,7 @@ func (p *path) retire(now rdma.Time, rtt time.Duration) {
 // delivered later ones.
 func (s *pathSet) strike(now rdma.Time, set uint8, rtt time.Duration, counters *Counters) {
 	for set != 0 {
-		p := &s.all[takePath(&set)]
+		p := s.at(takePath(&set))
 		if p.strikes = min(p.strikes+1, maxStrikes); p.usable && p.strikes == maxStrikes {
 			counters[PathsLeft]++
 			p.retire(now, rtt)
@@ -142,7 +153,7 @@ func (qp *QP) bulkPath(now rdma.Time, b *batch) uint8 {
 	}
 	for range count {
 		s.turn = (s.turn + 1) % count
-		p := &s.all[s.turn]
+		p := s.at(s.turn)
 		if p.usable {
 			return s.turn
 		}

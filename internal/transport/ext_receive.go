@@ -14,8 +14,10 @@ const replayWords = 64
 
 // ackState is what has been received, and what the peer has been told of it.
 type ackState struct {
-	received  [replayWords]uint64 // a bit for each packet number, as a ring
-	end       uint64              // one more than the largest
+	// received has a bit for each packet number, as a ring. It is nil until the
+	// first gap, to keep idle QPs small.
+	received  *[replayWords]uint64
+	end       uint64 // one more than the largest
 	largestAt rdma.Time
 	marks     uint16
 	// lowest holds the lowest number received since each of the latest
@@ -28,10 +30,33 @@ type ackState struct {
 
 func (a *ackState) isNew(number uint64) bool {
 	return number >= a.end ||
-		(a.end-1)/64-number/64 < replayWords && a.received[number/64%replayWords]&(1<<(number%64)) == 0
+		(a.end-1)/64-number/64 < replayWords && a.word(number/64)&(1<<(number%64)) == 0
+}
+
+// word returns the bits of 64 packet numbers, the first of which is below end.
+func (a *ackState) word(index uint64) uint64 {
+	if a.received != nil {
+		return a.received[index%replayWords]
+	}
+	return 1<<(a.end-64*index) - 1
+}
+
+func (a *ackState) makeRing() {
+	ring, words := new([replayWords]uint64), (a.end+63)/64
+	for index := words - min(words, replayWords); index < words; index++ {
+		ring[index%replayWords] = a.word(index)
+	}
+	a.received = ring
 }
 
 func (a *ackState) add(now rdma.Time, number uint64) {
+	a.lowest[0] = min(a.lowest[0], number)
+	if a.received == nil && number == a.end {
+		a.end, a.largestAt = number+1, now
+		return
+	} else if a.received == nil {
+		a.makeRing()
+	}
 	if number >= a.end {
 		for word, n := (a.end+63)/64, 0; word <= number/64 && n < replayWords; word, n = word+1, n+1 {
 			a.received[word%replayWords] = 0
@@ -39,7 +64,6 @@ func (a *ackState) add(now rdma.Time, number uint64) {
 		a.end, a.largestAt = number+1, now
 	}
 	a.received[number/64%replayWords] |= 1 << (number % 64)
-	a.lowest[0] = min(a.lowest[0], number)
 }
 
 func (a *ackState) words() int {
@@ -62,7 +86,7 @@ func (qp *QP) putAck(now rdma.Time, b []byte, words int) {
 	frame.Put(b, words)
 	first := (a.end-1)/64 + 1 - uint64(words)
 	for i := range words {
-		binary.BigEndian.PutUint64(b[wire.AckFrameLen+8*i:], a.received[(first+uint64(i))%replayWords])
+		binary.BigEndian.PutUint64(b[wire.AckFrameLen+8*i:], a.word(first+uint64(i)))
 	}
 	a.lowest, a.due, a.urgent = [3]uint64{a.end, a.lowest[0], a.lowest[1]}, false, false
 }

@@ -163,7 +163,7 @@ func (qp *QP) settle(now rdma.Time, largest uint64, a *wire.AckFrame, report *cc
 		switch p.kind {
 		case packetLost:
 			qp.count(FalseLosses)
-			late := now.Sub(p.at) - x.paths.all[p.path].latest
+			late := now.Sub(p.at) - x.paths.at(p.path).latest
 			r.reordering = min(max(r.reordering, late+late/4), 2*r.rtt.smoothed+time.Millisecond)
 		case packetSizeProbe:
 			x.size.confirm(int(p.size))
@@ -210,7 +210,7 @@ func (r *recovery) addSample(sample time.Duration) {
 // lossDeadline returns when a packet that has been overtaken counts as lost. Paths
 // differ in delay, so being overtaken on another path needs more patience.
 func (x *extended) lossDeadline(number uint64, p *sentPacket) (deadline rdma.Time, silentPath bool) {
-	r, path := &x.recovery, &x.paths.all[p.path]
+	r, path := &x.recovery, x.paths.at(p.path)
 	if path.ackedEnd > number {
 		return p.at.Add(path.latest + r.minRTT/4 + r.reordering), false
 	}

@@ -57,7 +57,7 @@ func (qp *QP) Join(now rdma.Time, peer *QP, route Route, mtu int, rtt time.Durat
 	x.size.current, x.recovery.window = x.size.limit, peer.engine.admission.newcomerWindow()
 	x.recovery.addSample(rtt)
 	for i := range qp.engine.config.SourcePorts {
-		x.paths.all[i] = path{usable: true, rtt: rtt, latest: rtt}
+		*x.paths.at(uint8(i)) = path{usable: true, rtt: rtt, latest: rtt}
 	}
 	return nil
 }
