@@ -20,7 +20,7 @@ var layers = [][]string{
 	{"internal/fabric", "internal/report"},
 	{"internal", "internal/estats/local", "internal/estats/metrics"},
 	{"verbs"},
-	{"stream", "pmem", "internal/cli", "internal/paths", "internal/slab"},
+	{"stream", "pmem", "internal/cli", "internal/paths"},
 	{"internal/store", "internal/nbd", "internal/perf", "internal/doctor", "dropin"},
 	{"cmd", "bench", "examples", "test"},
 }
