@@ -12,7 +12,9 @@ var commands []func() *cobra.Command
 // register adds a command. Each lives in its own file and calls this from init.
 func register(newCommand func() *cobra.Command) { commands = append(commands, newCommand) }
 
-func main() {
+func main() { cli.Main(newRoot()) }
+
+func newRoot() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "farwire",
 		Short: "RDMA on any network",
@@ -27,5 +29,5 @@ status is 0 when done, 1 on failure, and 2 for wrong usage or input.`,
 	for _, newCommand := range commands {
 		root.AddCommand(newCommand())
 	}
-	cli.Main(root)
+	return root
 }
