@@ -41,9 +41,9 @@ type ceiling struct {
 	// squeezed is set while other flows hold most of the queue. Additive steps
 	// would take many seconds to win a share from a TCP flow that came first.
 	squeezed   bool
-	lastFlight int  // of the previous round
 	wasLimited bool // in the previous round
 	settling   bool // the round holds packets from before the cut
+	lastFlight int  // of the previous round
 }
 
 // onLoss reports whether the loss lowered the ceiling.

@@ -36,8 +36,8 @@ type Monitor struct {
 	roundSamples     int
 }
 
-// maxQPSeries bounds the histograms of a device's QPs to 768 KiB.
-const maxQPSeries = 128
+// maxQPSeries bounds the histograms of a device's QPs to 384 KiB.
+const maxQPSeries = 64
 
 // NewMonitor returns a Monitor that calls onNews after an incident, and every few
 // seconds while there is traffic. onNews must not block or call back.

@@ -42,10 +42,10 @@ const (
 type Route struct {
 	from   netip.Addr
 	to     netip.AddrPort
-	tos    uint8
 	mtu    int // of IP packets
 	tunnel int // bytes that the driver adds to a standard packet
 	seed   wire.Seed
+	tos    uint8
 }
 
 // NewRoute returns the route from one local address to a peer's device.

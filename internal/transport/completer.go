@@ -62,7 +62,7 @@ func (qp *QP) advance(end uint64) {
 	bytes := qp.packetBytes(q.Front())
 	packets := int(min(end, r.next) - r.acked)
 	qp.charge(-packets, -packets*bytes)
-	r.acked, r.next, r.largestAcked = end, max(r.next, end), max(r.largestAcked, bytes)
+	r.acked, r.next, r.largestAcked = end, max(r.next, end), max(r.largestAcked, int32(bytes))
 	if r.readEnds.Len() > 0 && *r.readEnds.Front() <= end {
 		r.readEnds.Pop()
 	}
@@ -195,7 +195,7 @@ func (qp *QP) checkRequests(now rdma.Time) {
 		return
 	case qp.patience.exhausted(now, qp):
 		hint := ""
-		if qp.packetBytes(qp.sends.Front()) > max(r.largestAcked, safeDatagram) && qp.hasContact() {
+		if qp.packetBytes(qp.sends.Front()) > int(max(r.largestAcked, safeDatagram)) && qp.hasContact() {
 			hint = fmt.Sprintf(" No packet this large has got through: the path may not carry the MTU of %d.", qp.attr.MTU)
 		}
 		qp.failSilent(now, hint)

@@ -30,7 +30,7 @@ func (qp *QP) Inspect(now rdma.Time) estats.Reading { return qp.probe.Read(now, 
 // Facts implements estats.Subject.
 func (qp *QP) Facts(now rdma.Time) estats.Facts {
 	facts := estats.Facts{
-		Number: qp.number, Type: qp.caps.Type, Attr: qp.Attr(), Stats: qp.Stats(now), Err: qp.err,
+		Number: qp.number, Type: qp.caps.Type, Attr: qp.Attr(), Stats: qp.Stats(now), Err: qp.Err(),
 		Outstanding: qp.sends.Len(), HeardAt: qp.heardAt,
 	}
 	if facts.Outstanding > 0 && qp.caps.Type == rdma.RC && qp.attr.State == rdma.StateRTS {

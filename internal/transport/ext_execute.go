@@ -14,8 +14,7 @@ import (
 // only once the request is done, because that is what completes it at the peer.
 
 type recordParser struct {
-	partial      [wire.MaxRecordLen]byte // a header that came in pieces
-	have         int
+	partial      []byte // the start of a header that comes in pieces
 	record       wire.Record
 	remaining    int // bytes of the record's data still to come
 	needsReceive bool
@@ -56,20 +55,19 @@ func (qp *QP) executeRequests(now rdma.Time, data []byte) (taken int) {
 
 func (qp *QP) takeHeader(now rdma.Time, data []byte) (n int, refused *refusal) {
 	p := &qp.ext.parser
-	if p.have == 0 {
-		p.partial[0] = data[0]
+	header, have := data, len(p.partial)
+	if have > 0 {
+		header = p.partial
 	}
-	size := wire.RecordLen(p.partial[0])
+	size := wire.RecordLen(header[0])
 	if size == 0 || qp.inbound.active {
-		return 0, invalidRequest("a record that starts with %#x", p.partial[0])
+		return 0, invalidRequest("a record that starts with %#x", header[0])
 	}
-	header := data
-	if n = size - p.have; p.have > 0 || len(data) < size {
-		if copied := copy(p.partial[p.have:size], data); copied < n {
-			p.have += copied
-			return copied, nil
+	if n = min(size-have, len(data)); n < size {
+		if p.partial = append(slices.Grow(p.partial, wire.MaxRecordLen-have), data[:n]...); len(p.partial) < size {
+			return n, nil
 		}
-		header = p.partial[:]
+		header = p.partial
 	}
 	p.record.Parse(header)
 	switch {
@@ -81,9 +79,9 @@ func (qp *QP) takeHeader(now rdma.Time, data []byte) (n int, refused *refusal) {
 	if qp.slow != nil && qp.slow.finished {
 		refused = qp.endSlowRecord(&p.record)
 	}
-	if p.have = 0; p.needsReceive || qp.slow != nil {
+	if p.partial = p.partial[:0]; p.needsReceive || qp.slow != nil {
 		// The header's last byte is taken again when the wait is over.
-		p.have, n = copy(p.partial[:], header[:size-1]), n-1
+		p.partial, n = append(p.partial, header[:size-1]...), n-1
 	}
 	return n, refused
 }

@@ -15,15 +15,20 @@ import (
 // nothing except a challenge goes to an address until the peer has proved that it
 // receives there.
 type migration struct {
-	from          netip.Addr
-	to            netip.AddrPort // the candidate; invalid if there is none
-	token         uint64
-	challengedAt  rdma.Time
+	candidate     *candidate // nil if there is none
 	proof         uint64
 	keepaliveAt   rdma.Time
 	challengeOwed bool
 	proofOwed     bool
 	behindNAT     bool
+}
+
+// candidate is an address that the peer may have moved to.
+type candidate struct {
+	from         netip.Addr
+	to           netip.AddrPort
+	token        uint64
+	challengedAt rdma.Time
 }
 
 const (
@@ -38,14 +43,18 @@ func (qp *QP) checkSource(now rdma.Time, m *Meta, header *wire.ExtHeader) {
 		return
 	}
 	move, known := &qp.ext.move, qp.route.to
-	if move.to.Addr() == m.From.Addr() {
-		known = move.to
+	if move.candidate == nil {
+		move.candidate = new(candidate)
 	}
-	if to := sourceDevice(m, header, known); to != move.to {
-		move.to, move.token, move.challengedAt = to, qp.engine.random.Uint64(), 0
+	c := move.candidate
+	if c.to.Addr() == m.From.Addr() {
+		known = c.to
 	}
-	if move.challengedAt == 0 || now.Sub(move.challengedAt) >= max(qp.ext.recovery.minRTT, minChallengeGap) {
-		move.from, move.challengedAt, move.challengeOwed = m.To.Addr(), now, true
+	if to := sourceDevice(m, header, known); to != c.to {
+		*c = candidate{to: to, token: qp.engine.random.Uint64()}
+	}
+	if c.challengedAt == 0 || now.Sub(c.challengedAt) >= max(qp.ext.recovery.minRTT, minChallengeGap) {
+		c.from, c.challengedAt, move.challengeOwed = m.To.Addr(), now, true
 		qp.makeReady()
 	}
 }
@@ -56,13 +65,14 @@ func (qp *QP) handleTokens(now rdma.Time, f *wire.Frames) {
 		move.proof, move.proofOwed = f.Challenge, true
 		qp.makeReady()
 	}
-	if !f.Has(wire.FrameProof) || !move.to.IsValid() || f.Proof != move.token || qp.attr.State == rdma.StateError {
+	c := move.candidate
+	if !f.Has(wire.FrameProof) || c == nil || f.Proof != c.token || qp.attr.State == rdma.StateError {
 		return
 	}
 	qp.count(Migrations)
-	sameHost := move.to.Addr() == qp.route.to.Addr()
-	qp.route.from, qp.route.to = move.from, move.to
-	move.to, move.challengeOwed = netip.AddrPort{}, false
+	sameHost := c.to.Addr() == qp.route.to.Addr()
+	qp.route.from, qp.route.to = c.from, c.to
+	move.candidate, move.challengeOwed = nil, false
 	if !sameHost {
 		qp.restartPath()
 	}

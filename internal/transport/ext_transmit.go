@@ -149,9 +149,9 @@ func (qp *QP) addControl(now rdma.Time, b *batch) bool {
 	switch {
 	case x.move.challengeOwed:
 		x.move.challengeOwed = false
-		qp.aim(b, x.move.to, 0)
-		b.From = x.move.from
-		wire.PutToken(d.grow(wire.TokenLen), wire.FrameChallenge, x.move.token)
+		qp.aim(b, x.move.candidate.to, 0)
+		b.From = x.move.candidate.from
+		wire.PutToken(d.grow(wire.TokenLen), wire.FrameChallenge, x.move.candidate.token)
 	case x.move.proofOwed:
 		x.move.proofOwed = false
 		qp.aim(b, qp.route.to, 0)

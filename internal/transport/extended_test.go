@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 	"time"
+	"unsafe"
 
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/wire"
@@ -357,5 +358,12 @@ func TestResponderThatStallsThroughItsFirstRequests(t *testing.T) {
 	b.host.resume()
 	if c := n.await(a.sends); c.Err != nil {
 		t.Fatal(c.Err)
+	}
+}
+
+// An idle QP may take 4 KiB in all. These are size classes of Go's allocator, less its header.
+func TestIdleQPsStaySmall(t *testing.T) {
+	if qp, x := unsafe.Sizeof(QP{}), unsafe.Sizeof(extended{}); qp > 1152-8 || x > 896-8 {
+		t.Errorf("a QP takes %d bytes, and its extended mode %d", qp, x)
 	}
 }

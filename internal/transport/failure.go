@@ -14,11 +14,21 @@ import (
 // safeDatagram is a UDP payload that every IPv6 path carries.
 const safeDatagram = 1232
 
+// failure is the first cause of a QP's failure, and what flushed requests report.
+type failure struct{ cause, flushed error }
+
+func (qp *QP) flushErr() error {
+	if qp.failure == nil {
+		return errQPClosed
+	}
+	return qp.failure.flushed
+}
+
 // patience counts the Timeouts that pass without progress. It counts them one by
 // one, so that a pause of our own process uses up only one.
 type patience struct {
 	since, periodStart rdma.Time
-	periods, tries     int
+	periods, tries     int32
 }
 
 func (p *patience) renew(now rdma.Time) { *p = patience{since: now, periodStart: now} }
@@ -29,7 +39,7 @@ func (p *patience) exhausted(now rdma.Time, qp *QP) bool {
 	if now >= p.deadline(qp) {
 		p.periods, p.periodStart = p.periods+1, now
 	}
-	return p.periods > qp.attr.Retries
+	return int(p.periods) > qp.attr.Retries
 }
 
 // failSilent fails the oldest request, or else the QP, for want of an answer.

@@ -145,7 +145,7 @@ func (qp *QP) endReceive(status rdma.Status, err error) {
 
 func (qp *QP) flushReceives() {
 	for qp.inbound.hasReceive || !qp.sharesReceives && qp.takeReceive() {
-		qp.endReceive(rdma.StatusFlushed, qp.flushErr)
+		qp.endReceive(rdma.StatusFlushed, qp.flushErr())
 	}
 }
 

@@ -95,7 +95,7 @@ func (qp *QP) Resume(now rdma.Time, ticket uint64, err error) {
 }
 
 func (qp *QP) resume(now rdma.Time) {
-	if x := qp.ext; x != nil && x.parser.have > 0 {
+	if x := qp.ext; x != nil && len(x.parser.partial) > 0 {
 		qp.deliverHeld(now, requestStream)
 		qp.ackSoon()
 	} else {

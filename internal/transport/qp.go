@@ -22,17 +22,18 @@ type QPConfig struct {
 	Owner          any               // named by its events
 }
 
-// QP is a queue pair.
+// QP is a queue pair. Its small fields stand together, here and in its parts, as
+// TestIdleQPsStaySmall holds it to a size.
 type QP struct {
 	engine         *Engine
-	number         uint32
 	caps           rdma.QPCaps
 	domain         memory.Domain
 	sendCQ, recvCQ *queues.CQ
 	receives       *queues.RecvQueue
+	owner          any
+	number         uint32
 	sharesReceives bool
 	closed         bool
-	owner          any
 
 	// These say which of the engine's lists hold the QP.
 	isReady, isHeld bool
@@ -50,10 +51,8 @@ type QP struct {
 
 // qpState is all that a reset clears.
 type qpState struct {
-	attr     rdma.QPAttr
-	err      error // the first cause of failure
-	flushErr error
-	draining bool // in StateSQD, with its event still to come
+	attr    rdma.QPAttr
+	failure *failure // nil until there is one
 
 	route       Route
 	peer        *peer
@@ -66,22 +65,20 @@ type qpState struct {
 	sendErr     error // why the socket last refused a packet
 	retransmits uint64
 
-	hasHeard bool
-	heardAt  rdma.Time
-	batchIDs int
-	cnpDue   bool
-	nextCNP  rdma.Time
+	heardAt, deliveredAt, nextCNP rdma.Time
 
+	batchIDs int16
+	hasHeard bool
+	cnpDue   bool
+	draining bool // in StateSQD, with its event still to come
+	rxeFlush bool // selects Soft-RoCE's odd checksum for our Flushes
 	// replies is set while the program answers each message at once, so that
 	// its acknowledgement is worth holding back to go with the answer.
-	replies     bool
-	deliveredAt rdma.Time
+	replies bool
 
-	sends   sendQueue
-	inbound inbound
-	slow    *slowRequest
-	// rxeFlush selects Soft-RoCE's odd checksum for our Flushes.
-	rxeFlush  bool
+	sends     sendQueue
+	inbound   inbound
+	slow      *slowRequest
 	refusal   *refusal
 	requester requester
 	responder responder
@@ -112,7 +109,15 @@ func (e *Engine) NewQP(config QPConfig) (*QP, error) {
 func (qp *QP) Number() uint32 { return qp.number }
 
 // Err returns why the QP failed, or nil.
-func (qp *QP) Err() error { return qp.err }
+func (qp *QP) Err() error {
+	switch {
+	case qp.closed:
+		return errQPClosed
+	case qp.failure != nil:
+		return qp.failure.cause
+	}
+	return nil
+}
 
 // Attr returns the attributes in force.
 func (qp *QP) Attr() rdma.QPAttr {
@@ -175,7 +180,7 @@ func (qp *QP) Modify(now rdma.Time, attr rdma.QPAttr, route Route) error {
 	}
 	qp.attr = attr
 	if old.State == rdma.StateSQE {
-		qp.err, qp.flushErr = nil, nil
+		qp.failure = nil
 	}
 	if old.State == rdma.StateRTR && qp.handshake != nil {
 		qp.sayHello(now)
@@ -231,7 +236,7 @@ func (qp *QP) Close(now rdma.Time) {
 	}
 	qp.reset(now)
 	qp.probe.Close()
-	qp.closed, qp.attr.State, qp.err = true, rdma.StateError, errQPClosed
+	qp.closed, qp.attr.State = true, rdma.StateError
 	delete(qp.engine.qps, qp.number)
 	qp.engine.lastQP = nil
 }
@@ -285,8 +290,8 @@ func (qp *QP) Fail(event rdma.EventKind, cause error) {
 }
 
 func (qp *QP) setErr(cause error) {
-	if qp.err == nil {
-		qp.err, qp.flushErr = cause, rdma.Errorf(cause, "flushed because the QP failed earlier: %v", cause)
+	if qp.failure == nil {
+		qp.failure = &failure{cause, rdma.Errorf(cause, "flushed because the QP failed earlier: %v", cause)}
 	}
 }
 

@@ -30,10 +30,10 @@ type requester struct {
 	wentBack bool // for the gap at acked; later signs of it are stale
 	limited  bool
 	mustAsk  bool
-	rnrUntil rdma.Time
-	rnrTries int
 	// largestAcked tells a path that drops only large packets from a dead one.
-	largestAcked int
+	largestAcked int32
+	rnrUntil     rdma.Time
+	rnrTries     int
 }
 
 // headerAllowance stands for a packet's headers in the window's arithmetic.

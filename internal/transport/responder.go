@@ -11,15 +11,15 @@ type responder struct {
 	expected  uint32 // PSN
 	msn       uint32
 	ackDue    bool
-	unaskedAt rdma.Time     // when to acknowledge packets that did not ask; 0 if there are none
 	nak       wire.Syndrome // to send in place of an ACK; 0 if none
 	refused   bool          // the QP's refusal is of a request in this mode
 	naked     bool          // a gap earns one NAK, then silence
+	wentFirst bool
 	nakedAt   rdma.Time
+	unaskedAt rdma.Time // when to acknowledge packets that did not ask; 0 if there are none
 
 	resources rdma.Queue[resource]
 	pending   uint64 // no resource before this index has packets to send
-	wentFirst bool
 }
 
 // psnDistance returns a-b, modulo 2^24, as a signed number.

@@ -224,7 +224,7 @@ func (qp *QP) failRequest(index uint64, status rdma.Status, cause error) {
 	err := fmt.Errorf("%v of %d bytes on QP %#x: %w", w.op, w.length, qp.number, cause)
 	qp.setErr(err)
 	for qp.sends.Head() < index {
-		qp.popFailed(rdma.StatusFlushed, qp.flushErr)
+		qp.popFailed(rdma.StatusFlushed, qp.flushErr())
 	}
 	qp.popFailed(status, err)
 	if qp.caps.Type == rdma.RC {
@@ -247,7 +247,7 @@ func (qp *QP) popFailed(status rdma.Status, err error) {
 func (qp *QP) flushSends() {
 	q := &qp.sends
 	for q.Len() > 0 {
-		qp.popFailed(rdma.StatusFlushed, qp.flushErr)
+		qp.popFailed(rdma.StatusFlushed, qp.flushErr())
 	}
 	q.begun, q.awaiting, q.position = q.Tail(), 0, qp.requester.next
 	qp.requester.cursor = q.Tail()
