@@ -43,9 +43,10 @@ type Loss struct {
 
 // Params are what an algorithm knows at the start.
 type Params struct {
-	PacketSize int     // at the start; extended mode may go on to larger packets
-	MaxWindow  int     // more is never useful
-	LineRate   float64 // bytes a second; 0 if unknown, as it is behind a socket
+	PacketSize int           // at the start; extended mode may go on to larger packets
+	MaxWindow  int           // more is never useful
+	LineRate   float64       // bytes a second; 0 if unknown, as it is behind a socket
+	BaseRTT    time.Duration // of the empty path, which a NIC in a known fabric is told; 0 if unknown
 }
 
 // Algorithm makes the Controller of one connection.

@@ -37,6 +37,7 @@ func TestLimitsStaySaneAfterAnyHistory(t *testing.T) {
 			PacketSize: rapid.IntRange(256, 9000).Draw(t, "packet"),
 			MaxWindow:  rapid.IntRange(9000, 1<<30).Draw(t, "most"),
 			LineRate:   rapid.SampledFrom([]float64{0, mbps, 800 * gbps}).Draw(t, "line rate"),
+			BaseRTT:    rapid.SampledFrom([]time.Duration{0, time.Microsecond, time.Second}).Draw(t, "base"),
 		}
 		c := algorithms[rapid.SampledFrom(Names()).Draw(t, "algorithm")](params)
 		span := rapid.Custom(func(t *rapid.T) time.Duration { return time.Duration(rapid.Int64Range(0, 1e11).Draw(t, "ns")) })

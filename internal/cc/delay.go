@@ -14,7 +14,7 @@ const (
 	// socket the scale is generous: 180 µs at 4 GB/s, 10 ms at 10 Mb/s.
 	socketScale = 128
 	// With a known line rate, a lone flow aims for a queue of this many packets.
-	fabricQueue = 16
+	fabricQueue = 32
 
 	initialPackets = 32
 	initialFlight  = 10e-6    // seconds at line rate, if that is more
@@ -49,6 +49,14 @@ func Delay(p Params) Controller {
 		starting: true, slice: longestSlice, round: newRound(0),
 	}
 	d.window = min(max(initialPackets*d.packet, initialFlight*p.LineRate), d.most)
+	if p.LineRate > 0 && p.BaseRTT > 0 {
+		// There is nothing to probe for, and a queue that is there already cannot
+		// be taken for part of the path.
+		full := p.LineRate*p.BaseRTT.Seconds() + d.packet
+		d.most = min(d.most, full+max(fabricQueue/2*d.packet, full/4))
+		d.window, d.starting = min(full, d.most), false
+		d.path.sample(0, p.BaseRTT)
+	}
 	d.sampled, d.ceiling.recentAcked = d.window, d.window
 	d.publish()
 	return d
@@ -119,7 +127,9 @@ func (d *delay) endRound(now rdma.Time) {
 	rtt, measured := d.round.rtt()
 	if measured {
 		d.rtt = rtt
-		d.slice = min(seconds(d.ownTarget()), longestSlice)
+		if d.slice = 0; d.lineRate == 0 { // a NIC has no jitter, and its slower paths must count
+			d.slice = min(seconds(d.ownTarget()), longestSlice)
+		}
 	}
 	d.path.endRound(d.round.longest)
 	d.ceiling.endRound(now, &d.round, d.path.nearlyFull(0), d.packet)

@@ -84,7 +84,7 @@ func timePlots(r *sim.Result) []report.Plot {
 	}
 	plots := []report.Plot{
 		plot("Longest queues", "KB", float64(units.KB), series.Queues...),
-		plot("Rates of the largest flows", "Gbps", float64(units.Gbps), series.Rates...),
+		plot("Arrival rates of the largest flows", "Gbps", float64(units.Gbps), series.Rates...),
 	}
 	if r.Pauses > 0 {
 		plots = append(plots, plot("Pauses", "queues paused", 1, sim.Line{Values: series.Paused}))

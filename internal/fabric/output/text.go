@@ -38,7 +38,7 @@ func List(items []string) string {
 
 // comparison has a row for each run, and below it for each of its groups if it has several.
 func (s *Summary) comparison() report.Table {
-	t := report.Table{Header: []string{"run", "finished", "mean FCT", "p99 FCT", "max FCT", "slowdown", "its p99", "mean rate"}}
+	t := report.Table{Header: []string{"run", "finished", "mean FCT", "p99 FCT", "max FCT", "mean slowdown", "p99 slowdown", "mean rate"}}
 	if s.Jobs > 0 {
 		t.Header = append(t.Header, "mean job", "p99 job")
 	}

@@ -16,6 +16,7 @@ type connection struct {
 	sender, receiver end
 	class, ackClass  uint8
 	closed           bool
+	arrived          units.Size // at the receiver, less headers; what was sent again counts again
 	control          control
 
 	hasWork   bool       // the engine wants a turn

@@ -16,7 +16,6 @@ type control struct {
 	telemetric cc.Telemetric
 	echo       *packet // the reply being handled
 	rate       float64 // bytes a second; 0 if unpaced
-	acked      int64   // bytes, with headers
 	packetSize int     // as the engine counts a full packet
 
 	engineSeesMarks bool
@@ -41,7 +40,7 @@ func (e *end) newController(p cc.Params) cc.Controller {
 	} else {
 		p.MaxWindow = boundlessWindow
 	}
-	p.LineRate = e.port.link.Rate.Bytes()
+	p.LineRate, p.BaseRTT = e.port.link.Rate.Bytes(), c.path.rtt.Duration()
 	path := c.path
 	if nic.GlobalRTT {
 		path = s.longestPath()
@@ -85,7 +84,6 @@ func algorithm(nic *model.NIC, path pathFigures) cc.Algorithm {
 }
 
 func (c *control) OnAck(ack cc.Ack) {
-	c.acked += int64(ack.Bytes)
 	ack.Limited, c.wasPaced = ack.Limited || c.wasPaced, false
 	if e := c.echo; e != nil && e.sentAt != 0 {
 		if c.telemetric != nil {

@@ -90,6 +90,7 @@ func (h *host) receive(in *port, pkt *packet) {
 	case c.closed:
 		s.free(pkt)
 	case pkt.kind == dataPacket:
+		c.arrived += units.Size(max(int(pkt.size)-s.wire.Header, 0))
 		h.deliver(&c.receiver, pkt)
 	case pkt.kind == replyPacket:
 		c.control.echo = pkt

@@ -86,14 +86,10 @@ func (m *monitor) sample() {
 	for i, f := range m.flows {
 		var bytes units.Size
 		if f.conn != nil {
-			bytes = f.conn.delivered()
+			bytes = f.conn.arrived
 		}
 		m.delivered[i] = append(m.delivered[i], float64(bytes))
 	}
-}
-
-func (c *connection) delivered() units.Size {
-	return units.Size(c.control.acked * int64(c.sim.wire.MTU) / int64(c.control.packetSize))
 }
 
 func (m *monitor) thin() {
@@ -120,7 +116,7 @@ func (m *monitor) series(longest []*class) Series {
 			series.Queues = append(series.Queues, Line{c.name(), line})
 		}
 	}
-	// Acknowledgements come in clumps, so a rate is taken over several samples.
+	// Packets come in clumps, so a rate is taken over several samples.
 	const smoothing = 4
 	for i, f := range m.flows {
 		total, nodes := m.delivered[i], m.sim.m.Nodes

@@ -141,7 +141,7 @@ func (s *sim) progress() float64 {
 		if all += float64(f.Size); f.result.Finished {
 			done += float64(f.Size)
 		} else if f.conn != nil && !f.conn.shared {
-			done += float64(min(f.conn.delivered(), f.Size))
+			done += float64(min(f.conn.arrived, f.Size))
 		}
 	}
 	return done / all

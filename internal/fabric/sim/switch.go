@@ -11,6 +11,7 @@ type node struct {
 	host        *host // nil for a switch
 	id          int
 	switchIndex int32
+	strained    bool // an ingress has come near its threshold, so any packet may tip it
 
 	free         int64 // of the shared pool
 	freeHeadroom int64
@@ -47,7 +48,7 @@ func (n *node) route(pkt *packet) {
 			out = &s.ports[next[choose(&pkt.tuple, uint32(n.id), len(next))]]
 		}
 	}
-	if out.armed || out.watched || out.paused != 0 || s.isBusy(out) {
+	if n.strained || out.armed || out.watched || out.paused != 0 || s.isBusy(out) {
 		n.enqueue(out, pkt)
 		return
 	}
@@ -117,6 +118,7 @@ func (n *node) admit(in, out *class, pkt *packet) bool {
 	if in.headroom == 0 && 2*n.shared(in) < threshold {
 		return true
 	}
+	n.strained = true
 	if in.culprit == nil || out.bytes > in.culprit.bytes {
 		in.culprit = out
 	}
