@@ -13,8 +13,8 @@ const (
 	// their round trips. Hosts are noisy and work in batches, so behind a
 	// socket the scale is generous: 180 µs at 4 GB/s, 10 ms at 10 Mb/s.
 	socketScale = 128
-	// With a known line rate, a lone flow aims for a queue of this many packets.
-	fabricQueue = 32
+	// With a known line rate, a lone flow aims for a queue of this many bytes.
+	fabricQueue = 32 << 10
 
 	initialPackets = 32
 	initialFlight  = 10e-6    // seconds at line rate, if that is more
@@ -53,7 +53,7 @@ func Delay(p Params) Controller {
 		// There is nothing to probe for, and a queue that is there already cannot
 		// be taken for part of the path.
 		full := p.LineRate*p.BaseRTT.Seconds() + d.packet
-		d.most = min(d.most, full+max(fabricQueue/2*d.packet, full/4))
+		d.most = min(d.most, full+max(d.fabricQueue()/2, full/4))
 		d.window, d.starting = min(full, d.most), false
 		d.path.sample(0, p.BaseRTT)
 	}
@@ -227,10 +227,13 @@ func (d *delay) ownTarget() float64 { return d.targetAt(d.used() / d.rtt) }
 
 func (d *delay) targetAt(rate float64) float64 {
 	if d.lineRate > 0 {
-		return fabricQueue * d.packet / math.Sqrt(d.lineRate*rate)
+		return d.fabricQueue() / math.Sqrt(d.lineRate*rate)
 	}
 	return math.Sqrt(socketScale / rate)
 }
+
+// fabricQueue is a few packets at least, as a queue moves by whole ones.
+func (d *delay) fabricQueue() float64 { return max(fabricQueue, 2*fewPackets*d.packet) }
 
 func (d *delay) OnLoss(loss Loss) {
 	few := fewPackets * d.packet

@@ -4,6 +4,7 @@ import (
 	"container/heap"
 	"math/bits"
 	"slices"
+	"sort"
 	"unsafe"
 
 	"github.com/farwire/farwire/internal/fabric/units"
@@ -83,11 +84,9 @@ func (c *calendar) addElsewhere(slot int64, e event) {
 		heap.Fix(&c.far, len(c.far)-1)
 		return
 	}
-	i := len(c.current)
-	for i > c.taken && c.current[i-1].compare(&e) > 0 {
-		i--
-	}
-	c.current = slices.Insert(c.current, i, e)
+	rest := c.current[c.taken:]
+	i := sort.Search(len(rest), func(i int) bool { return rest[i].compare(&e) > 0 })
+	c.current = slices.Insert(c.current, c.taken+i, e)
 }
 
 // next removes the earliest event, which is valid until the next add. It returns
@@ -95,6 +94,9 @@ func (c *calendar) addElsewhere(slot int64, e event) {
 func (c *calendar) next() (*event, units.Time) {
 	if c.taken == len(c.current) && !c.advance() {
 		return nil, 0
+	}
+	if ahead := c.taken + fetchedEvents; ahead < len(c.current) {
+		c.current[ahead].fetch()
 	}
 	e := &c.current[c.taken]
 	c.taken++
@@ -146,13 +148,23 @@ func (c *calendar) advance() bool {
 // fit the processor's cache, and waiting for each in turn would take most of the time.
 func (c *calendar) prepare() {
 	const packetsAhead, eventsAhead = 2, 5
-	for _, e := range c.slots[uint64(c.present+packetsAhead)%slotCount] {
-		if e.lines > 0 {
-			prefetch(unsafe.Pointer(e.packet), int(e.lines))
-		}
+	soon := c.slots[uint64(c.present+packetsAhead)%slotCount]
+	for i := range min(len(soon), fetchedEvents) {
+		soon[i].fetch()
 	}
 	if events := c.slots[uint64(c.present+eventsAhead)%slotCount]; len(events) > 0 {
-		prefetch(unsafe.Pointer(&events[0]), 1+len(events)*int(unsafe.Sizeof(event{}))/cacheLine)
+		prefetch(unsafe.Pointer(&events[0]), 1+min(len(events), fetchedEvents)*int(unsafe.Sizeof(event{}))/cacheLine)
+	}
+}
+
+// fetchedEvents is how many of a slot are prepared for; next sees to the rest.
+const fetchedEvents = 16
+
+func (e *event) fetch() {
+	if e.lines > 0 {
+		prefetch(unsafe.Pointer(e.packet), int(e.lines))
+	} else if p, ok := e.target.(*port); ok {
+		prefetch(unsafe.Pointer(p), 2)
 	}
 }
 
