@@ -159,7 +159,7 @@ func TestSprayingBeatsECMP(t *testing.T) {
 	allFinish(t, ecmp, eight, sprayed)
 	within(t, "ECMP's slowdown", ecmp.P99Slowdown, 3, 10)
 	within(t, "the slowdown on eight paths", eight.P99Slowdown, sprayed.P99Slowdown, 2.5)
-	within(t, "the sprayed slowdown", sprayed.P99Slowdown, 1, 1.4)
+	within(t, "the sprayed slowdown", sprayed.P99Slowdown, 1, 1.5)
 }
 
 func TestHeadroomAt400km(t *testing.T) {

@@ -57,7 +57,7 @@ func group(r *output.Run, name string) output.Figures {
 
 func within[T int | int64 | float64](t *testing.T, what string, got, low, high T) {
 	t.Helper()
-	if !(got >= low && got <= high) {
+	if inside := got >= low && got <= high; !inside {
 		t.Errorf("%s is %v; want %v to %v", what, got, low, high)
 	}
 }

@@ -80,7 +80,7 @@ func Parse(file text.File) (*Scenario, error) {
 	if err := decoder.Decode(&tree); errors.Is(err, io.EOF) {
 		return nil, fmt.Errorf("%s is empty; 'farwire fabric scenarios incast' prints an example", file.Name)
 	} else if err != nil {
-		return nil, fmt.Errorf("%s: %w", file.Name, err)
+		return nil, fmt.Errorf("%s is not valid YAML: %s", file.Name, strings.TrimPrefix(err.Error(), "yaml: "))
 	}
 	if err := decoder.Decode(&second); !errors.Is(err, io.EOF) && (err != nil || second.Content[0].Tag != "!!null") {
 		return nil, fmt.Errorf("%s holds more than one YAML document; make the others variants of the first", file.Name)

@@ -86,7 +86,7 @@ func (w *workload) add(f model.Flow) int {
 	if len(f.After) == 0 {
 		f.Start += w.begin
 	}
-	f.Group, f.Message, f.Depth = cmp.Or(w.traffic.Name, w.Kind), w.Message, w.Depth
+	f.Group, f.Message, f.Depth = cmp.Or(w.Name, w.Kind), w.Message, w.Depth
 	w.m.Flows = append(w.m.Flows, f)
 	return len(w.m.Flows) - 1
 }
