@@ -60,7 +60,9 @@ func (d *nicDCQCN) OnNotification(now rdma.Time) {
 	if period := d.params.DecreasePeriod; period == 0 {
 		d.cut(now)
 	} else {
-		d.cutAt = now.Add(period - now.Sub(d.firstAt)%period)
+		// The periods end a nanosecond after alpha's, so that a cut uses the new alpha.
+		ended := max(now.Sub(d.firstAt)-1, 0) / period
+		d.cutAt = d.firstAt.Add((ended+1)*period + 1)
 	}
 }
 

@@ -73,7 +73,7 @@ func TestReferenceRunsOfNS3(t *testing.T) {
 			}
 			tolerance := 0.0
 			if strings.Contains(name, "dcqcn") || strings.HasPrefix(name, "11") { // marks or losses are random
-				tolerance = 0.1
+				tolerance = 0.03
 			} else if strings.Contains(name, "hpcc") && (strings.HasPrefix(name, "07") || strings.HasPrefix(name, "08")) {
 				tolerance = 0.005 // some flows of these large runs differ
 			}

@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"github.com/farwire/farwire/internal/fabric/model"
 	"github.com/farwire/farwire/internal/fabric/units"
 )
 
@@ -74,6 +75,9 @@ func (c *class) resume() {
 
 func (c *class) sendFrame(kind packetKind) {
 	s := c.port.sim
+	if s.wire.Dialect == model.NS3 {
+		s.drawForMark() // it takes a number for the frame's IP header
+	}
 	c.port.pauseFrames.push(s.newPacket(kind, c.index, s.wire.Pause))
 	c.port.kick()
 }

@@ -32,14 +32,15 @@ type sim struct {
 	// the places in it of the latest to be caused, and of the one that is running.
 	order, running uint32
 
-	wire     model.Wire
-	m        *model.Model
-	options  Options
-	random   *rand.Rand
-	routes   *model.Routes
-	nodes    []node
-	ports    []port // by model.Port
-	internal []*port
+	wire        model.Wire
+	m           *model.Model
+	options     Options
+	random      *rand.Rand
+	drawForMark func() float64
+	routes      *model.Routes
+	nodes       []node
+	ports       []port // by model.Port
+	internal    []*port
 
 	// Ports have a class for each priority in use, numbered densely.
 	classOf    [model.Priorities]uint8
@@ -92,6 +93,9 @@ func newSim(m *model.Model, options Options) *sim {
 		m: m, wire: m.Wire, options: options, random: rand.New(rand.NewPCG(m.Seed, 0)), routes: model.NewRoutes(m),
 		shared: map[int]*connection{}, drops: map[dropKey]*Drops{}, deadlocked: map[*class]int{},
 		result: Result{Model: m, Begin: m.Limit}, meta: transport.Meta{Authentic: true},
+	}
+	if s.drawForMark = s.random.Float64; m.Wire.Dialect == model.NS3 {
+		s.drawForMark = newStreams(m).next
 	}
 	s.numberClasses()
 	s.addNodes()

@@ -170,11 +170,12 @@ func (n *node) depart(out *class, pkt *packet) {
 	if out.learner != nil {
 		out.learner.observe(out, pkt)
 	}
+	marks := out.bytes > out.kmin && (out.bytes > out.kmax ||
+		s.drawForMark()*float64(out.kmax-out.kmin) < out.port.link.ECN.Pmax*float64(out.bytes-out.kmin))
 	if pkt.kind != dataPacket {
 		return
 	}
-	if out.bytes > out.kmin && (out.bytes > out.kmax ||
-		s.random.Float64()*float64(out.kmax-out.kmin) < out.port.link.ECN.Pmax*float64(out.bytes-out.kmin)) {
+	if marks {
 		pkt.marked = true
 		out.marks++
 	}

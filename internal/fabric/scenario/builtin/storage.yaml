@@ -1,6 +1,6 @@
 about: |
   Replicated storage: default DCQCN is worse than PFC alone, and tuned is better.
-  The tuned settings are what 'farwire fabric tune storage' finds.
+  The tuned settings mark late and recover fast; 'farwire fabric tune storage' starts from them.
 mtu: 4096B
 topology: {kind: leaf-spine, hosts: 16, leaves: 2, spines: 2, uplink: {rate: 400Gbps}}
 switch: {buffer: 12MiB}
