@@ -46,6 +46,9 @@ type end struct {
 	table *model.Table // towards the peer
 	last  *port
 	tuple [3]uint32
+	// route has each switch's way out, if that never changes. Knowing it a link
+	// ahead lets the port be fetched in time.
+	route [maxHops]*port
 }
 
 const (
@@ -70,6 +73,7 @@ func (s *sim) connect(f *flow) (*connection, error) {
 	for _, e := range [...]*end{&c.sender, &c.receiver} {
 		e.host.boot()
 		e.findPort()
+		e.fixRoute()
 		var err error
 		e.qp, err = e.host.engine.NewQP(transport.QPConfig{
 			QPCaps: rdma.QPCaps{Type: rdma.RC, MaxSends: model.MaxDepth, MaxSendSpans: 1},
@@ -116,6 +120,20 @@ func (e *end) findPort() {
 func (e *end) address(pkt *packet, path uint8) {
 	pkt.conn, pkt.table, pkt.last, pkt.tuple, pkt.path = e.conn, e.table, e.last, e.tuple, path
 	pkt.tuple[2] += uint32(path) * pathStride
+	pkt.routed, pkt.crossed = e.route[0] != nil, 0
+}
+
+func (e *end) fixRoute() {
+	s := e.conn.sim
+	if e.host.nic.Extended || s.m.Switch.Spray || len(s.m.Faults) > 0 || e.table == nil {
+		return
+	}
+	path := s.routes.Path(e.port.peerNode.id, e.peer.host.node.id, func(node, choices int) int { return choose(&e.tuple, uint32(node), choices) })
+	if len(path) <= len(e.route) {
+		for i, p := range path {
+			e.route[i] = &s.ports[p]
+		}
+	}
 }
 
 // poll returns the QP's next packet, or nil.

@@ -163,7 +163,11 @@ const fetchedEvents = 16
 func (e *event) fetch() {
 	if e.lines > 0 {
 		prefetch(unsafe.Pointer(e.packet), int(e.lines))
-	} else if p, ok := e.target.(*port); ok {
+	}
+	switch p := e.target.(type) {
+	case *port:
+		prefetch(unsafe.Pointer(p), 2)
+	case *egress:
 		prefetch(unsafe.Pointer(p), 2)
 	}
 }

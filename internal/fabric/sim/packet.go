@@ -36,7 +36,9 @@ type packet struct {
 	traced   bool // switches add to hops
 	path     uint8
 	hopCount uint8
-	length   uint16 // of the transport's packet
+	// With routed set, it follows its end's route, and has crossed so many switches.
+	routed  bool
+	crossed uint8
 
 	hops   [maxHops]cc.Hop
 	sentAt rdma.Time // of the data; a reply echoes it
@@ -44,7 +46,8 @@ type packet struct {
 	// Payloads are zeros, so the two ends of a packet nearly always say it all.
 	whole   *[]byte // if they do not
 	trailer [wire.ICRCLen]byte
-	head    [76]byte
+	length  uint16 // of the transport's packet
+	head    [74]byte
 }
 
 const (
@@ -98,7 +101,7 @@ func (s *sim) newPacket(kind packetKind, class uint8, size int) *packet {
 	p := s.freePackets
 	s.freePackets, p.next = p.next, nil
 	p.kind, p.class, p.size, p.marked, p.traced = kind, class, int32(size), false, false
-	p.hopCount, p.whole, p.sentAt = 0, nil, 0
+	p.hopCount, p.routed, p.whole, p.sentAt = 0, false, nil, 0
 	return p
 }
 

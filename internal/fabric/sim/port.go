@@ -190,7 +190,16 @@ func (s *sim) transmit(p *port, pkt *packet) {
 	} else if pkt.traced {
 		lines = 2 + uint16(pkt.hopCount)/hopsInLine
 	}
-	s.calendar.add(arrival, s.order, p.peerNode, pkt, lines)
+	var to target = p.peerNode
+	if pkt.routed && !p.toNIC {
+		from := &pkt.conn.sender
+		if pkt.kind == replyPacket {
+			from = &pkt.conn.receiver
+		}
+		to = (*egress)(from.route[pkt.crossed])
+		pkt.crossed++
+	}
+	s.calendar.add(arrival, s.order, to, pkt, lines)
 	if pkt.kind < pauseFrame {
 		s.movingUntil = max(s.movingUntil, arrival)
 	}

@@ -265,6 +265,7 @@ func (h *host) addBus() {
 		var ports [2]port
 		for i := range ports {
 			ports[i].init(h.node, &ports[1-i], link, h.name()+">"+name)
+			ports[i].toNIC = true
 			h.sim.internal = append(h.sim.internal, &ports[i])
 		}
 		return &ports[0]

@@ -48,6 +48,16 @@ func (n *node) route(pkt *packet) {
 			out = &s.ports[next[choose(&pkt.tuple, uint32(n.id), len(next))]]
 		}
 	}
+	n.forward(out, pkt)
+}
+
+// egress is a port as the target of a packet that arrives at its switch, to leave by it.
+type egress port
+
+func (e *egress) fire(pkt *packet) { e.node.forward((*port)(e), pkt) }
+
+func (n *node) forward(out *port, pkt *packet) {
+	s := n.sim
 	if n.strained || out.armed || out.watched || out.paused != 0 || s.isBusy(out) {
 		n.enqueue(out, pkt)
 		return
