@@ -15,9 +15,10 @@ type flowKey struct {
 
 type flow struct {
 	*QP
-	requests  sequence
-	responses sequence // those that carry data, which have their request's PSNs
-	lastRead  read
+	requests   sequence
+	responses  sequence // those that carry data, which have their request's PSNs
+	lastRead   read
+	streamEnds [2]uint64 // in extended mode
 }
 
 // sequence follows the highest PSN seen.
@@ -66,6 +67,10 @@ func (f *flow) add(p *packet, congested bool) {
 	}
 	traits := p.Opcode.Traits()
 	switch {
+	case p.extension != nil:
+		if p.extension.frames != nil {
+			f.addFrames(p, p.extension.frames)
+		}
 	case p.Opcode == wire.CNP:
 		f.CNPs++
 	case p.Opcode.Transport() == wire.UD:

@@ -13,7 +13,7 @@ const maxPacketLen = 4096 + 256
 type verdict uint8
 
 const (
-	icrcUnchecked verdict = iota // the packet was not captured whole
+	icrcUnchecked verdict = iota // not captured whole, or its connection's secret is unknown
 	icrcOK
 	icrcBad
 	icrcRxeFlush // bad, in the way that Soft-RoCE makes it
@@ -26,6 +26,11 @@ func (d *datagram) checkWhole() verdict {
 	}
 	if _, ok := d.seed.Check(d.data, 0); ok {
 		return icrcOK
+	}
+	if len(d.data) > 0 && wire.Opcode(d.data[0]).Transport() == wire.UD {
+		if _, ok := addresslessSeed.Check(d.data, 0); ok { // from a Farwire device that may be behind NAT
+			return icrcOK
+		}
 	}
 	if _, ok := d.seed.CheckRxeFlush(d.data, 0); ok {
 		return icrcRxeFlush

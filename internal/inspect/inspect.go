@@ -36,6 +36,7 @@ type inspector struct {
 	decoder
 	report   Report
 	flows    map[flowKey]*flow
+	sessions map[flowKey]session
 	learnt   map[netip.AddrPort]bool // destinations seen to take RoCEv2
 	pauses   map[[6]byte]*PauseSource
 	opcodes  [256]int
@@ -68,11 +69,12 @@ func Run(ctx context.Context, input io.Reader, options Options) (*Report, error)
 
 func newInspector(options Options) *inspector {
 	return &inspector{
-		Options: options,
-		report:  newReport(),
-		flows:   map[flowKey]*flow{},
-		learnt:  map[netip.AddrPort]bool{},
-		pauses:  map[[6]byte]*PauseSource{},
+		Options:  options,
+		report:   newReport(),
+		flows:    map[flowKey]*flow{},
+		sessions: map[flowKey]session{},
+		learnt:   map[netip.AddrPort]bool{},
+		pauses:   map[[6]byte]*PauseSource{},
 	}
 }
 
@@ -97,6 +99,10 @@ func (in *inspector) addFrame(frame capture.Frame) {
 	}
 	if !understood {
 		in.report.OtherFrames++
+	} else if l.etherType != etherMACControl {
+		for _, vlan := range d.vlans {
+			in.report.VLANs[int(vlan)]++
+		}
 	}
 	if len(frame.Data) < frame.Length {
 		in.report.ShortFrames++
@@ -106,14 +112,14 @@ func (in *inspector) addFrame(frame capture.Frame) {
 // addDatagram reports whether d is RoCE, and if so counts its packets.
 func (in *inspector) addDatagram(d *datagram, frame capture.Frame) bool {
 	whole, size := d.checkWhole(), 0
+	if whole != icrcOK && d.isFarwire() {
+		return in.addFarwire(d)
+	}
 	if whole != icrcOK && whole != icrcRxeFlush {
 		size = d.segmentSize()
 	}
 	if d.framing == roceV2 && !in.carriesRoCE(d, whole == icrcOK || size > 0) {
 		return false
-	}
-	for _, vlan := range d.vlans {
-		in.report.VLANs[int(vlan)]++
 	}
 	if size > 0 {
 		in.report.Batches++
@@ -225,7 +231,7 @@ func (in *inspector) finish(err error) *Report {
 	r := &in.report
 	for op, count := range in.opcodes {
 		if count > 0 {
-			r.Opcodes[wire.Opcode(op).String()] = count
+			r.Opcodes[opcodeName(wire.Opcode(op))] += count
 		}
 	}
 	r.Traffic = r.unlisted.Traffic

@@ -1,6 +1,7 @@
 package inspect
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -16,6 +17,8 @@ type packet struct {
 	decoded    bool // so are the extension headers and payloadLen
 	payloadLen int
 	cm         *wire.CMMessage
+	extension  *extension // nil for a standard packet
+	unchecked  string     // why its ICRC was not checked, if it was captured whole
 	malformed  error
 	remark     string // on its place in the sequence
 }
@@ -24,6 +27,7 @@ type packet struct {
 type decoder struct {
 	padded [1 << 16]byte
 	cm     wire.CMMessage
+	frames wire.Frames
 }
 
 // decode reads a packet of the given length, of which data was captured.
@@ -61,7 +65,9 @@ func (p *packet) String() string {
 			fmt.Fprintf(&line, " "+format, args...)
 		}
 	}
-	add(p.hasBTH, "%v qp=%#x psn=%d", p.Opcode, p.DestQP, p.PSN)
+	add(p.hasBTH, "%s qp=%#x", opcodeName(p.Opcode), p.DestQP)
+	add(p.hasBTH && p.extension == nil, "psn=%d", p.PSN)
+	add(p.Opcode == wire.ExtData && p.extension != nil, "%v", p.extension)
 	if p.cm != nil {
 		add(true, "CM %v", p.cm)
 	} else if traits := p.Opcode.Traits(); p.decoded {
@@ -83,6 +89,6 @@ func (p *packet) String() string {
 	add(p.malformed != nil, "[malformed: %v]", p.malformed)
 	add(p.icrc == icrcBad, "[bad ICRC]")
 	add(p.icrc == icrcRxeFlush, "[bad ICRC: Soft-RoCE's variant for Flush]")
-	add(p.icrc == icrcUnchecked, "[cut short]")
+	add(p.icrc == icrcUnchecked, "[%s]", cmp.Or(p.unchecked, "cut short"))
 	return strings.TrimSpace(line.String())
 }
