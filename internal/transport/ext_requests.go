@@ -122,6 +122,9 @@ func (qp *QP) awaitedRequest() *sendWQE {
 	out := &x.out[requestStream]
 	for i := q.Head(); x.sending && i < q.begun && q.At(i).end <= out.next; i++ {
 		if w := q.At(i); w.op.AwaitsResponse() && w.length > 0 {
+			if w.end > out.delivered {
+				x.recovery.stalled = false // the peer has moved on, though that news may be lost
+			}
 			out.deliver(w.end)
 			if qp.completeRequests(); qp.attr.State == rdma.StateError {
 				return nil

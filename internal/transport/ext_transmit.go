@@ -253,6 +253,7 @@ func (qp *QP) addBatchOfData(now rdma.Time, b *batch) {
 	r := &x.recovery
 	if !qp.hasSendable(true) {
 		r.limited = false
+		qp.armProbe(now) // whatever holds back a request, the peer's answer may end it
 		return
 	}
 	window, rate := r.congestion.Limits(now)

@@ -98,6 +98,10 @@ type pacer struct{ next rdma.Time }
 // packet would cost more than sending it.
 const pacingBurst = 250 * time.Microsecond
 
+// maxPacingGap bounds the wait after a batch. A pause of either host makes for a
+// round trip of seconds and so a tiny rate, which only sending again can correct.
+const maxPacingGap = 100 * time.Millisecond
+
 // open limits b to one burst, or returns false and wakes qp when one is due.
 func (p *pacer) open(now rdma.Time, rate float64, qp *QP, b *batch) bool {
 	if rate == 0 {
@@ -114,6 +118,6 @@ func (p *pacer) open(now rdma.Time, rate float64, qp *QP, b *batch) bool {
 func (p *pacer) sent(now rdma.Time, rate float64, bytes int) {
 	if rate != 0 {
 		// A late wake-up is made up for, by one burst at most.
-		p.next = max(p.next, now.Add(-pacingBurst)).Add(time.Duration(float64(bytes) / rate * 1e9))
+		p.next = max(p.next, now.Add(-pacingBurst)).Add(time.Duration(min(float64(bytes)/rate*1e9, float64(maxPacingGap))))
 	}
 }

@@ -31,9 +31,6 @@ const (
 	codeMask = 0x1f
 )
 
-// AckSyndrome acknowledges, with a code from CreditCode.
-func AckSyndrome(creditCode uint8) Syndrome { return kindAck | Syndrome(creditCode&codeMask) }
-
 // RNRSyndrome says "receiver not ready", with a code from RNRCode.
 func RNRSyndrome(timerCode uint8) Syndrome { return kindRNR | Syndrome(timerCode&codeMask) }
 
