@@ -34,11 +34,11 @@ const maxListeners = 2 << 16
 // are guarded by device.lifetimes; closed can be read without.
 type object struct {
 	device *Device
-	kind   kind
 	closer io.Closer
 	uses   []*object
 	users  int
 	closed atomic.Bool
+	kind   kind
 }
 
 // create makes o's back-end object, unless the device is full of its kind or

@@ -27,11 +27,12 @@ type path struct {
 	anchor time.Duration // where the floor has stood,
 	steady int16         // for this many drains
 
+	draining bool
+	pending  bool // samples from the last drain are still to come
+
 	peak   time.Duration    // with the queue as full as it has lately been
 	recent [2]time.Duration // the longest samples of the last two rounds
 
-	draining   bool
-	pending    bool          // samples from the last drain are still to come
 	emptied    time.Duration // a sample below this shows that a drain has worked
 	start, end rdma.Time     // of the last drain; end includes refilling
 	due        rdma.Time     // when to call advance

@@ -101,7 +101,7 @@ func (p *Probe) Start(m *Monitor, subject Subject) {
 
 // A sample needs a record. Beyond a device's first eagerProbes, a QP gets none for
 // its first lateStart messages, so that a crowd of idle QPs stays small.
-const eagerProbes, lateStart = 256, 8
+const eagerProbes, lateStart = 128, 8
 
 // never is a count that is not reached, with room to add to it.
 const never = math.MaxInt64

@@ -45,13 +45,11 @@ const (
 	minPathRetry, maxPathRetries = 10 * time.Millisecond, 9
 )
 
-// at returns a path, which is valid until the next call. A QP that has used only
-// the first has no room for the others.
+// at returns a path, which is valid until the next call. There is room only for
+// those up to the highest that has been used, to keep idle QPs small.
 func (s *pathSet) at(number uint8) *path {
-	if len(s.all) == 0 && number == 0 {
-		s.all = make([]path, 1)
-	} else if int(number) >= len(s.all) {
-		s.all = append(make([]path, 0, MaxPaths), s.all...)[:MaxPaths]
+	if size := int(number) + 1; size > len(s.all) {
+		s.all = append(make([]path, 0, size), s.all...)[:size]
 	}
 	return &s.all[number]
 }
