@@ -40,6 +40,18 @@ func Route(peer, source netip.Addr) (netip.Addr, int, error) {
 	return source, mtu, nil
 }
 
+// interfaceMTU stands in where the system does not tell a route's MTU.
+func interfaceMTU(source netip.Addr) (int, error) {
+	addrs, err := Addrs()
+	for _, a := range addrs {
+		// Windows gives its loopback interface no MTU.
+		if a.IP == source && a.MTU > 0 {
+			return a.MTU, nil
+		}
+	}
+	return 1500, err
+}
+
 // scoped gives a link-local peer without a zone, as a GID is, that of source.
 func scoped(peer, source netip.Addr) netip.Addr {
 	if peer.Is6() && peer.IsLinkLocalUnicast() && peer.Zone() == "" {

@@ -33,6 +33,9 @@ func pathMTU(conn *net.UDPConn, source netip.Addr) (mtu int, err error) {
 		level, name = unix.IPPROTO_IP, unix.IP_MTU
 	}
 	control(conn, func(fd uintptr) { mtu, err = unix.GetsockoptInt(int(fd), level, name) })
+	if errors.Is(err, unix.ENOPROTOOPT) { // as under qemu-user
+		return interfaceMTU(source)
+	}
 	return mtu, err
 }
 

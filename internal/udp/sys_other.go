@@ -29,14 +29,4 @@ func portableOptions(ipv4 bool) []option {
 	return []option{{syscall.IPPROTO_IPV6, names.ipv6, 1}}
 }
 
-// pathMTU makes do with the MTU of the source's interface.
-func pathMTU(_ *net.UDPConn, source netip.Addr) (int, error) {
-	addrs, err := Addrs()
-	for _, a := range addrs {
-		// Windows gives its loopback interface no MTU.
-		if a.IP == source && a.MTU > 0 {
-			return a.MTU, nil
-		}
-	}
-	return 1500, err
-}
+func pathMTU(_ *net.UDPConn, source netip.Addr) (int, error) { return interfaceMTU(source) }

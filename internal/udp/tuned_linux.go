@@ -1,6 +1,7 @@
 package udp
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -29,7 +30,10 @@ func listenTuned(cfg Config) (Conn, error) {
 		return nil, fmt.Errorf("%d source ports asked for; the limit is %d", cfg.SourcePorts, maxSourcePorts)
 	}
 	if cfg.Share {
-		return listenShared(cfg)
+		// Where the kernel cannot steer, as under qemu-user, one device has the address.
+		if c, err := listenShared(cfg); !errors.Is(err, unix.ENOPROTOOPT) {
+			return c, err
+		}
 	}
 	fd, addr, err := bindSocket(cfg.Addr)
 	if err != nil {
