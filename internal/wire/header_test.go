@@ -99,12 +99,6 @@ func TestCreditCodes(t *testing.T) {
 			t.Errorf("code %d gives %d, want %d", code, got, want)
 		}
 	}
-	for n := range 70_000 {
-		promised, ok := Credits(CreditCode(n))
-		if next, more := Credits(CreditCode(n) + 1); !ok || promised > n || more && next <= n {
-			t.Fatalf("%d receives are announced as %d", n, promised)
-		}
-	}
 }
 
 func TestTimerCodes(t *testing.T) {

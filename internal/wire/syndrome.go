@@ -2,7 +2,6 @@ package wire
 
 import (
 	"fmt"
-	"math/bits"
 	"time"
 )
 
@@ -83,15 +82,6 @@ func Credits(code uint8) (int, bool) {
 		return 0, false
 	}
 	return ladder(code), true
-}
-
-// CreditCode returns the highest code that promises at most n receives.
-func CreditCode(n int) uint8 {
-	if n < 2 {
-		return uint8(max(n, 0))
-	}
-	top := uint(bits.Len(uint(n)) - 1)
-	return uint8(min(2*top+uint(n)>>(top-1)&1, NoCredits-1))
 }
 
 // RNRDelay returns the wait that an RNR timer code asks for. Code 0 is the
