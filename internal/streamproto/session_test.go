@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/testenv"
 )
 
@@ -168,7 +169,7 @@ func TestIdleSessionFreesRegionsAndStopsTicking(t *testing.T) {
 	for range 2 {
 		a.writes, b.writes, b.stopped = []int{2000, 20_000, 3000}, mixed(), true
 		w.runUntil("a ring and an outbox at each end", func() bool { return w.regions == 4 })
-		if w.runFor(time.Minute); w.regions > 0 || w.advance() {
+		if w.runFor(time.Minute); w.regions > 0 || w.advance(rdma.Never) {
 			w.fatalf("%d regions are left, or a timer", w.regions)
 		}
 		b.stopped = false
@@ -268,7 +269,9 @@ func TestCloseReportsWhatIsUndelivered(t *testing.T) {
 			w.fatalf("Close gave %v after %v", a.CloseErr(), w.now.Sub(began))
 		}
 		b.asleep = false
-		if w.runUntil("the news", func() bool { return b.Err() != nil }); errors.Is(b.ReadErr(), io.EOF) != (size == 0) {
+		w.runUntil("the news", func() bool { return b.Err() != nil })
+		// The data and its end may yet overtake the news of the abort.
+		if clean := errors.Is(b.ReadErr(), io.EOF); clean && b.read+b.Buffered() != size || !clean && size == 0 {
 			w.fatalf("the peer reads %v", b.ReadErr())
 		}
 		w.checkFreed()

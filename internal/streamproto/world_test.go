@@ -116,16 +116,16 @@ func (w *world) step() bool {
 				return true
 			}
 		}
-		return w.advance()
+		return w.advance(w.horizon)
 	}
-	w.advance()
+	// Work may be waiting, and to put it off for the whole of Patience would rightly cut the stream.
+	w.advance(min(w.horizon, w.now.Add(5*time.Second)))
 	return true
 }
 
-// advance moves to the next tick that a driver would make.
-func (w *world) advance() bool {
+// advance moves to the next tick that a driver would make, if that is before when.
+func (w *world) advance(when rdma.Time) bool {
 	var next *end
-	when := w.horizon
 	for _, e := range w.ends {
 		at := max(e.Deadline(), w.now)
 		if e.Busy() {
