@@ -126,6 +126,7 @@ func TestMain(m *testing.M) {
 	if err := json.Unmarshal([]byte(text), &a.role); err != nil {
 		log.Fatal(err)
 	}
+	_ = os.Remove(a.Dir.path(killedFile(os.Getpid()))) // an earlier victim may have had this ID
 	variants, err := workloads[a.Workload](a)
 	a.check(err)
 	for _, name := range agentNames {
