@@ -135,10 +135,17 @@ func (p *Process) Result() (string, error) {
 	switch {
 	case p.cmd.ProcessState.ExitCode() == timedOut:
 		return p.Output(), fmt.Errorf("%s: still running after %v: %w", p.name, p.limit, p.err)
-	case p.err != nil:
+	case p.err != nil && !p.lostRpingsRace():
 		return p.Output(), fmt.Errorf("%s: %w", p.name, p.err)
 	}
 	return p.Output(), nil
+}
+
+// lostRpingsRace spots a fault of Debian 12's rping, on any device: when all is done it
+// closes its event channel under the thread that reads it, which may then exit first.
+func (p *Process) lostRpingsRace() bool {
+	return p.cmd.ProcessState.ExitCode() == 255 && strings.Contains(p.name, "rping") &&
+		strings.Contains(p.Output(), "rdma_get_cm_event: Bad file descriptor")
 }
 
 // Wait waits for a command that must succeed, and returns its output.
