@@ -141,12 +141,12 @@ func (d *Device) findListener(ctx context.Context, key listenerKey) (uint16, err
 	switch {
 	case ctx.Err() != nil:
 		return 0, ctx.Err()
+	case d.life.Err() != nil:
+		return 0, errDeviceClosed
 	case errors.Is(err, unix.ECONNREFUSED), hasHungUp(err):
 		return 0, noListener(key.port)
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return 0, rdma.Errorf(rdma.ErrUnreachable, "process %d has not answered in %v; it may be stopped", s.peer.Pid, deviceWait)
-	case errors.Is(err, rdma.ErrClosed):
-		return 0, err
 	case err != nil:
 		return 0, rdma.Errorf(rdma.ErrUnreachable, "asking the listener on shm port %d: %w", key.port, err)
 	case m.kind != messageHere:
