@@ -166,9 +166,9 @@ func (qp *QP) waitForReceiver(now rdma.Time, delay time.Duration) {
 }
 
 // Software peers are descheduled for milliseconds, and going back is costly, so
-// standard mode's timeout has a high floor. Gaps are found sooner, by NAKs.
+// standard mode waits well beyond even a steady round trip. Gaps are found sooner, by NAKs.
 const (
-	minResendDelay   = 10 * time.Millisecond
+	resendMargin     = 10 * time.Millisecond
 	firstResendDelay = 50 * time.Millisecond
 	maxResendDelay   = time.Second
 	maxBackoff       = 16
@@ -179,7 +179,7 @@ func (qp *QP) armResend(now rdma.Time) {
 	floor := qp.engine.config.Tuning.ResendDelay
 	delay := cmp.Or(floor, firstResendDelay)
 	if qp.rtt.smoothed != 0 {
-		delay = max(qp.rtt.timeout(), cmp.Or(floor, minResendDelay))
+		delay = max(qp.rtt.timeout(), cmp.Or(floor, qp.rtt.smoothed+resendMargin))
 	}
 	r.resendAt = now.Add(min(delay<<r.backoff, maxResendDelay, qp.timeout()))
 	qp.wakeAt(min(r.resendAt, qp.patience.deadline(qp)))

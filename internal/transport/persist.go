@@ -148,7 +148,7 @@ func (qp *QP) deferPacket(h *wire.Header, payload []byte, distance int32) {
 	if distance == 0 {
 		// The requester has timed out. This tells it that we live, at no cost to
 		// its retry count.
-		qp.sendNak(wire.RNRSyndrome(wire.RNRCode(max(qp.attr.RNRDelay, minResendDelay))))
+		qp.sendNak(wire.RNRSyndrome(wire.RNRCode(max(qp.attr.RNRDelay, resendMargin))))
 		return
 	}
 	last := len(s.deferred) - 1

@@ -259,3 +259,17 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 		}
 	})
 }
+
+func TestSteadyLongPathToleratesALateAnswer(t *testing.T) {
+	n := newNetwork(t, 1)
+	n.delay = 15 * time.Millisecond
+	a, b := n.connect(standard, 64, func(*rdma.QPAttr) {})
+	for range 100 {
+		a.writeAll(b)
+	}
+	n.delay += 2 * time.Millisecond
+	a.writeAll(b)
+	if timeouts := a.host.Counters[Timeouts]; timeouts > 0 {
+		t.Errorf("%d timeouts on a path that loses nothing", timeouts)
+	}
+}
