@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/farwire/farwire/internal/rdma"
@@ -40,10 +41,18 @@ func (c *Conn) readControl(buffer []byte) {
 			buffer = c.session.ControlBuffer()
 			c.poll() // a ping asks about the link
 			if err != nil {
-				c.session.ControlLost(c.explain(err))
+				c.controlFailed(err)
 				buffer = nil
 			}
 		})
+	}
+}
+
+func (c *Conn) controlFailed(err error) {
+	if c.control.failure != nil || errors.Is(err, syscall.ETIMEDOUT) {
+		c.session.ControlTimedOut(c.explain(err))
+	} else {
+		c.session.ControlLost(c.explain(err))
 	}
 }
 

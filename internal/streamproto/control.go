@@ -3,6 +3,7 @@ package streamproto
 import (
 	"fmt"
 	"math/bits"
+	"time"
 
 	"github.com/farwire/farwire/internal/slab"
 )
@@ -28,6 +29,8 @@ type control struct {
 	junk   int    // bytes skipped in search of a header
 	search uint   // ticks since that search began
 	lost   error  // why the connection is of no more use
+
+	grace time.Duration // for the link's first answer, if the connection timed out
 
 	down                                   *note
 	describe                               *note
@@ -196,6 +199,13 @@ func (s *Session) ControlLost(cause error) {
 		return
 	}
 	s.link.probeOwed, s.link.silence = true, 0
+}
+
+// ControlTimedOut is ControlLost for a connection that went silent. That does not show
+// that the peer has died, so the link gets most of what TCP has left of Patience.
+func (s *Session) ControlTimedOut(cause error) {
+	s.control.grace = s.config.Patience / 6
+	s.ControlLost(cause)
 }
 
 // Batch is output for the TCP connection.

@@ -20,8 +20,8 @@ const (
 	// peer has answered there, the link has graceTicks more, plus twice the time
 	// that took. A new link, or one with nothing to fall back on, has longer.
 	pingTicks, graceTicks, longGraceTicks = 2, 4, 25
-	// aloneTicks is how soon a link must answer once TCP has ended.
-	aloneTicks = 15
+	// aloneWait is how soon a link must answer once the peer's host has ended TCP.
+	aloneWait = 15 * TickInterval
 )
 
 // path is the search for a link, which the dialler leads.
@@ -274,7 +274,7 @@ func (s *Session) watchLink() {
 	silent := time.Duration(l.silence) * TickInterval
 	switch {
 	case s.control.lost != nil:
-		if !l.alone && l.silence > aloneTicks || silent > s.config.Patience {
+		if !l.alone && silent > max(aloneWait, s.control.grace) || silent > s.config.Patience {
 			s.end(s.control.lost)
 		}
 	case l.silence == pingTicks+1:

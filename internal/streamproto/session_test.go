@@ -228,6 +228,25 @@ func TestLinkOutlivesTCP(t *testing.T) {
 	wantCut(w, a, errFake)
 }
 
+func TestOnlyASilentTCPLeavesTimeForAPausedPeer(t *testing.T) {
+	w, a, b := upWorld(t, Wishes{})
+	w.tcpCut, b.asleep = true, true
+	a.ControlTimedOut(errFake)
+	w.runFor(2 * time.Second)
+	b.asleep, a.writes = false, mixed()
+	w.runUntil("delivery", w.delivered)
+	faults["silence"](a)
+	wantCut(w, a, errFake)
+
+	w, a, b = upWorld(t, Wishes{})
+	w.tcpCut, b.asleep = true, true
+	a.ControlLost(errFake)
+	if w.runFor(time.Second); a.Err() == nil {
+		w.fatalf("the stream outlived its peer")
+	}
+	wantCut(w, a, errFake)
+}
+
 func TestRegistrationFails(t *testing.T) {
 	for side := range 2 {
 		w, a, _ := upWorld(t, Wishes{})

@@ -40,6 +40,11 @@ func transferWhile(t *testing.T, link *lab.Link, farwire string, faults func(sen
 	receiver := shell(t, link.B, "%s cat --keepalive 4s --listen %s </dev/null >%s/received", farwire, address, dir)
 	link.B.AwaitTCP(t, 7000)
 	sender := shell(t, link.A, "%s | %s cat --keepalive 4s -v %s", source(dir), farwire, address)
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Logf("the sender said:\n%s\nthe receiver said:\n%s", sender.Output(), receiver.Output())
+		}
+	})
 	sender.AwaitOutput(t, "on an RDMA path")
 	faults(sender, func() {
 		info, err := os.Stat(filepath.Join(dir, "received"))
