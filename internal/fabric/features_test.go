@@ -153,3 +153,12 @@ func FuzzScenario(f *testing.F) {
 		}
 	})
 }
+
+func TestASlowBusLosesNothingUnderPFC(t *testing.T) {
+	m := must(parse(`{seed: 18, mtu: 4096B, hosts: {pcie: 60Gbps}, switch: {buffer: 4MiB, pfc: on},
+		topology: {kind: dragonfly, groups: 3, routers: 2, hosts: 12, link: {rate: 800Gbps, length: 5m}},
+		traffic: {kind: poisson, load: 40%, duration: 50us, sizes: {1B: 0, 30KB: 100%}}}`).Build("", nil))
+	if r := simulate(t, m); len(r.Drops) > 0 {
+		t.Errorf("%+v", r.Drops)
+	}
+}

@@ -243,6 +243,9 @@ func (p *port) init(n *node, peer *port, link *model.Link, name string) {
 		if p.headroom = int64(s.m.NeededHeadroom(link)); s.wire.Dialect == model.NS3 {
 			p.rotation = &rotation{port: p, timerAt: units.Never}
 		}
+		if bus := n.host.nic.PCIe; bus > 0 { // a frame that comes over the bus holds up a pause for longer
+			p.headroom += int64(link.Rate.Carries(bus.Takes(s.m.Wire.Frame())))
+		}
 	}
 	for i, priority := range s.priorities {
 		c := &p.classes[i]
