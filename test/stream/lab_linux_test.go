@@ -29,6 +29,14 @@ func shell(t *testing.T, h lab.Host, format string, args ...any) *lab.Process {
 	return h.Start(t, "bash", "-o", "pipefail", "-c", fmt.Sprintf(format, args...))
 }
 
+func logIfFailed(t *testing.T, near, far *lab.Process) {
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Logf("the near end said:\n%s\nthe far end said:\n%s", near.Output(), far.Output())
+		}
+	})
+}
+
 // source writes random data, at a bounded rate, until the file stop exists.
 func source(dir string) string {
 	return fmt.Sprintf("until [ -e %s/stop ]; do head -c 300000 /dev/urandom; sleep 0.05; done | tee %[1]s/sent", dir)
@@ -40,11 +48,7 @@ func transferWhile(t *testing.T, link *lab.Link, farwire string, faults func(sen
 	receiver := shell(t, link.B, "%s cat --keepalive 4s --listen %s </dev/null >%s/received", farwire, address, dir)
 	link.B.AwaitTCP(t, 7000)
 	sender := shell(t, link.A, "%s | %s cat --keepalive 4s -v %s", source(dir), farwire, address)
-	t.Cleanup(func() {
-		if t.Failed() {
-			t.Logf("the sender said:\n%s\nthe receiver said:\n%s", sender.Output(), receiver.Output())
-		}
-	})
+	logIfFailed(t, sender, receiver)
 	sender.AwaitOutput(t, "on an RDMA path")
 	faults(sender, func() {
 		info, err := os.Stat(filepath.Join(dir, "received"))
@@ -109,14 +113,15 @@ func testRedis(t *testing.T, link *lab.Link, farwire string) {
 	testenv.Tools(t, "redis-server", "redis-benchmark", "redis-cli")
 	across := "stream://" + link.B.IPv4.String() + ":7000"
 	link.B.Start(t, "redis-server", "--bind", "127.0.0.1", "--save", "", "--dir", t.TempDir())
-	link.B.Start(t, farwire, "proxy", "--listen", across, "--connect", "tcp://127.0.0.1:6379")
+	far := link.B.Start(t, farwire, "proxy", "--listen", across, "--connect", "tcp://127.0.0.1:6379")
 	near := link.A.Start(t, farwire, "proxy", "--no-fallback", "--listen", "tcp://127.0.0.1:6379", "--connect", across)
+	logIfFailed(t, near, far)
 	link.B.AwaitTCP(t, 6379)
 	link.B.AwaitTCP(t, 7000)
 	link.A.AwaitTCP(t, 6379)
 	t.Log(link.A.Run(t, "redis-benchmark", "--csv", "-n", "10000", "-c", "50", "-t", "set,get,incr"))
 	t.Log(link.A.Run(t, "redis-benchmark", "--csv", "-n", "200", "-c", "4", "-d", "300000", "-t", "set,get"))
 	if count := link.A.Run(t, "redis-cli", "get", "counter:__rand_int__"); strings.TrimSpace(count) != "10000" {
-		t.Errorf("10000 increments came to %q\n%s", count, near.Output())
+		t.Errorf("10000 increments came to %q", count)
 	}
 }
