@@ -38,7 +38,11 @@ func TestLosingAnyOneNodeHoldsUpNoIO(t *testing.T) {
 		a := c.attach("a", volumeName)
 		for _, silent := range []bool{false, true} {
 			for role := range 3 {
-				a.write(0, 1)
+				// The writer leaves out the last node that failed for a while longer.
+				c.eventually("the open extent has three copies", func(status.Cluster) bool {
+					a.write(0, 1)
+					return len(c.openExtent().Replicas) == 3
+				})
 				m := c.machineOf(c.openExtent().Replicas[role])
 				if silent {
 					c.net.cut(m.name, "", 8*time.Second)
