@@ -185,7 +185,8 @@ func TestRequestsMatchModelUnderFaults(t *testing.T) {
 				mtu, maxReads := 256<<n.random.IntN(5), 1+n.random.IntN(16)
 				a, b := n.addHost(config).newEnd(rdma.RC, sharedArea), n.addHost(config).newEnd(rdma.RC, sharedArea)
 				a.attr.SendPSN = rdma.Max24 - uint32(n.random.IntN(500))
-				adjust := func(attr *rdma.QPAttr) { attr.MTU, attr.MaxReads = mtu, maxReads }
+				// At the worst rates, the nine tries of standard mode's default Timeout can all be lost.
+				adjust := func(attr *rdma.QPAttr) { attr.MTU, attr.MaxReads, attr.Timeout = mtu, maxReads, 4*time.Second }
 				a.connectTo(b, adjust)
 				n.runFor(time.Duration(n.random.IntN(3)) * 20 * time.Millisecond)
 				b.connectTo(a, adjust)
