@@ -127,6 +127,14 @@ func (qp *QP) repeatHandshake(now rdma.Time) {
 	qp.wakeAt(h.resendAt)
 }
 
+// repeatsHandshake reports whether tries are left, even with no request waiting.
+func (qp *QP) repeatsHandshake() bool {
+	if qp.requiresExtended() || qp.handshake.welcome != nil {
+		return qp.handshake.tries < idleHellos
+	}
+	return qp.handshake.tries < optionalHellos
+}
+
 func (qp *QP) checkHandshake(now rdma.Time) {
 	h := qp.handshake
 	if h.holdUntil != 0 && now >= h.holdUntil {
@@ -134,15 +142,12 @@ func (qp *QP) checkHandshake(now rdma.Time) {
 	} else if h.holdUntil != 0 {
 		qp.wakeAt(h.holdUntil)
 	}
-	waiting, limit := h.holdUntil == rdma.Never && qp.sends.Len() > 0, optionalHellos
-	if qp.requiresExtended() || h.welcome != nil {
-		limit = idleHellos
-	}
+	waiting := h.holdUntil == rdma.Never && qp.sends.Len() > 0
 	switch {
 	case waiting && qp.patience.exhausted(now, qp):
 		qp.failSilent(now, " This QP must use extended mode, which a peer that is not Farwire ignores.")
 		return
-	case !waiting && h.tries >= limit || h.hello == nil && h.welcome == nil:
+	case !waiting && !qp.repeatsHandshake() || h.hello == nil && h.welcome == nil:
 	case now >= h.resendAt:
 		qp.repeatHandshake(now)
 	default:

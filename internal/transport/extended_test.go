@@ -68,6 +68,23 @@ func TestPeerThatIgnoresHellos(t *testing.T) {
 	}
 }
 
+func TestVerifyAwaitsTheLastHello(t *testing.T) {
+	for _, silence := range []time.Duration{100 * time.Millisecond, time.Hour} {
+		n := newNetwork(t, 1)
+		n.tap = func(p *packet) bool { return n.now.Sub(testStart) > silence || !wire.Opcode(p.data[0]).IsExtended() }
+		a, b := n.connect(Config{}, 64, nil)
+		a.writeAll(b)
+		a.post(rdma.SendWR{Op: rdma.OpVerify, Spans: a.span(0, 32), RKey: b.key, RLength: 64})
+		if done := n.await(a.sends); n.now.Sub(testStart) > time.Second {
+			t.Fatalf("took %v", n.now.Sub(testStart))
+		} else if silence == time.Hour {
+			wantFailure(t, done, rdma.StatusLocalOperation, "needs extended mode")
+		} else if done.Err != nil {
+			t.Fatal(done.Err)
+		}
+	}
+}
+
 func TestSwitchInMidTransfer(t *testing.T) {
 	for seed := range uint64(20) {
 		n := newNetwork(t, seed)

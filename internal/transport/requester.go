@@ -61,6 +61,9 @@ func (qp *QP) current() *sendWQE {
 	}
 	w := qp.nextToBegin()
 	if w != nil && w.op == rdma.OpVerify {
+		if qp.handshake != nil && qp.repeatsHandshake() {
+			return nil // a late answer would let it succeed
+		}
 		w.fail(rdma.StatusLocalOperation, errVerifyMode)
 		w = qp.nextToBegin()
 	}
