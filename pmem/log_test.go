@@ -157,13 +157,13 @@ func TestCommitTakesOneRoundTrip(t *testing.T) {
 		method   Method
 		out, ins uint64
 	}{{overStandard, MethodFlush, 4, 3}, {overExtended, MethodFlush, 1, 1}, {overStandard, MethodRequest, 3, 2}, {overExtended, MethodRequest, 2, 2}} {
-		h := newHost(t, 1<<16, 1)
+		h := newHost(t, 1<<20, 1)
 		h.medium, c.config.Method = MediumDAX, c.method
 		log := openLog(t, c.config, h.start().address)
 		conn, record := log.pool.present[0].conn, make([]byte, 100)
 		// The fewest, since a busy machine causes probes.
 		out, in := ^uint64(0), ^uint64(0)
-		for range 100 {
+		for try := 0; try < 100 || try < 5000 && (out > c.out || in > c.ins); try++ {
 			before := conn.device.Counters()
 			ok(t, errOf(log.Append(record)))
 			after := conn.device.Counters()

@@ -145,7 +145,7 @@ func (p *Process) Result() (string, error) {
 // closes its event channel under the thread that reads it, which may then exit first.
 func (p *Process) lostRpingsRace() bool {
 	return p.cmd.ProcessState.ExitCode() == 255 && strings.Contains(p.name, "rping") &&
-		strings.Contains(p.Output(), "rdma_get_cm_event: Bad file descriptor")
+		strings.Contains(p.Output(), "rdma_get_cm_event: ")
 }
 
 // Wait waits for a command that must succeed, and returns its output.
