@@ -178,7 +178,8 @@ func (d *Device) drainConnectionsLocked() {
 		}
 	}
 	for t, ok := cs.manager.PollTransmit(); ok; t, ok = cs.manager.PollTransmit() {
-		d.engine.SendManagement(t.Path.Local, t.Path.Remote, 0, t.MAD[:])
+		mad := t.MAD // it escapes; if t did, every timeout would allocate, with nothing to send
+		d.engine.SendManagement(t.Path.Local, t.Path.Remote, 0, mad[:])
 	}
 	if cs.quiet != nil && cs.manager.Closing() == 0 {
 		close(cs.quiet)
