@@ -45,13 +45,21 @@ func (r *rig) waitOn(cq *verbs.CQ) <-chan error {
 	return start(func() error { return errOf(cq.Wait(r.ctx, make([]verbs.Completion, 1))) })
 }
 
-// descriptors counts the open files, where the system lists them.
-func descriptors() int {
+// descriptors names the open files, where the system lists them.
+func descriptors() []string {
+	var names []string
 	entries, _ := os.ReadDir("/proc/self/fd")
-	return len(entries)
+	for _, entry := range entries {
+		if name, err := os.Readlink("/proc/self/fd/" + entry.Name()); err == nil {
+			names = append(names, name)
+		}
+	}
+	return names
 }
 
 func testLeaks(r *rig) {
+	// The group's own devices may still be passing each other descriptors.
+	r.ok(errors.Join(r.a.dev.Close(), r.b.dev.Close()))
 	r.run("first", closeInEveryState) // libraries keep some descriptors from their first use
 	goroutines, files := runtime.NumGoroutine(), descriptors()
 	r.run("again", closeInEveryState)
@@ -59,11 +67,11 @@ func testLeaks(r *rig) {
 		if r.Failed() {
 			var stacks strings.Builder
 			_ = pprof.Lookup("goroutine").WriteTo(&stacks, 1) // a Builder takes everything
-			r.Logf("%d descriptors and %d goroutines before; now %d and %s", files, goroutines, descriptors(), &stacks)
+			r.Logf("descriptors %v and %d goroutines before; now %v and %s", files, goroutines, descriptors(), &stacks)
 		}
 	}()
 	r.eventually("goroutines and descriptors to go", func() bool {
-		return runtime.NumGoroutine() <= goroutines && descriptors() <= files
+		return runtime.NumGoroutine() <= goroutines && len(descriptors()) <= len(files)
 	})
 }
 
