@@ -17,7 +17,10 @@ const (
 	minBulk = 4 * stride // below this, the last step costs more than is saved
 )
 
-var usable = cpu.X86.HasSSE42 && cpu.X86.HasAVX2 && cpu.X86.HasVPCLMULQDQ
+var (
+	usable = cpu.X86.HasSSE42 && cpu.X86.HasAVX2 && cpu.X86.HasPCLMULQDQ
+	wide   = cpu.X86.HasVPCLMULQDQ
+)
 
 // foldKeys multiply the halves of a 16-byte remainder to move it one stride along.
 //
@@ -55,6 +58,15 @@ func copyBulk(start uint32, to, from []byte) (crc uint32, done int) {
 
 // fold extends start over size bytes, a positive multiple of stride. It copies
 // them unless to is nil.
-//
+func fold(to, from *byte, size int, start uint32) uint32 {
+	if wide {
+		return foldWide(to, from, size, start)
+	}
+	return foldNarrow(to, from, size, start)
+}
+
 //go:noescape
-func fold(to, from *byte, size int, start uint32) uint32
+func foldWide(to, from *byte, size int, start uint32) uint32
+
+//go:noescape
+func foldNarrow(to, from *byte, size int, start uint32) uint32

@@ -35,27 +35,31 @@ var foldKeys = func() (keys [maxShort/4 + 1][2]uint64) {
 func addPacket(state uint32, pkt []byte) uint32 {
 	rest := len(pkt) - MinPacketLen
 	switch {
-	case !sealable(pkt): // the assembly checks no bounds
-	case rest <= maxShort && hasShortFold:
+	case !hasShortFold || !sealable(pkt): // the assembly checks no bounds
+		return addPacketPortable(state, pkt)
+	case rest <= maxShort:
 		return foldShort(state, &pkt[0], rest)
 	case hasWideFold:
 		return foldWide(state, &pkt[0], rest&^(stride-1), rest%stride)
 	}
-	return addPacketPortable(state, pkt)
+	return foldNarrow(state, &pkt[0], rest&^(stride-1), rest%stride)
 }
 
 // addPacketCopy copies payload into pkt, which has room, and does addPacket.
 func addPacketCopy(state uint32, pkt []byte, headerLen int, payload []byte) uint32 {
 	bulk := len(payload) &^ (stride - 1)
 	head, tail := headerLen-BTHLen, len(pkt)-ICRCLen-headerLen-bulk
-	if bulk < maxShort || !hasWideFold || (head|tail)&3 != 0 || uint(head|tail) >= maxShort {
+	if bulk < maxShort || !hasShortFold || (head|tail)&3 != 0 || uint(head|tail) >= maxShort {
 		copy(pkt[headerLen:], payload)
 		return addPacket(state, pkt)
 	}
 	if bulk < len(payload) {
 		copy(pkt[headerLen+bulk:], payload[bulk:])
 	}
-	return foldWideCopy(state, &pkt[0], head, &payload[0], bulk, tail)
+	if hasWideFold {
+		return foldWideCopy(state, &pkt[0], head, &payload[0], bulk, tail)
+	}
+	return foldNarrowCopy(state, &pkt[0], head, &payload[0], bulk, tail)
 }
 
 // foldShort feeds the CRC the BTH and the rest bytes after it.
@@ -73,3 +77,13 @@ func foldWide(state uint32, pkt *byte, bulk, tail int) uint32
 //
 //go:noescape
 func foldWideCopy(state uint32, pkt *byte, head int, src *byte, bulk, tail int) uint32
+
+// foldNarrow is foldWide without VPCLMULQDQ.
+//
+//go:noescape
+func foldNarrow(state uint32, pkt *byte, bulk, tail int) uint32
+
+// foldNarrowCopy is foldWideCopy without VPCLMULQDQ.
+//
+//go:noescape
+func foldNarrowCopy(state uint32, pkt *byte, head int, src *byte, bulk, tail int) uint32

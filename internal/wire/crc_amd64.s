@@ -201,3 +201,112 @@ next:
 	REDUCE
 	MOVL AX, ret+48(FP)
 	RET
+
+// The rest is for processors that multiply only 16 bytes at a time. A stride then
+// spreads over X4 to X11, and each macro is applied to all eight.
+#define EACH(step) \
+	step(0, X4);  \
+	step(16, X5); \
+	step(32, X6); \
+	step(48, X7); \
+	step(64, X8); \
+	step(80, X9); \
+	step(96, X10); \
+	step(112, X11)
+
+#define FIRST(at, acc) VMOVDQU at(DI), acc
+
+#define FIRSTCOPY(at, acc) \
+	VMOVDQU at(SI), acc; \
+	VMOVDQU acc, at(DI)
+
+#define TAKE(data, acc) \
+	VPCLMULQDQ $0x00, X3, acc, X1;  \
+	VPCLMULQDQ $0x11, X3, acc, acc; \
+	VPXOR      data, X1, X1;        \
+	VPXOR      X1, acc, acc
+
+#define NEXT(at, acc) TAKE(at(DI), acc)
+
+#define NEXTCOPY(at, acc) \
+	VMOVDQU at(SI), X2; \
+	VMOVDQU X2, at(DI); \
+	TAKE(X2, acc)
+
+// SPREAD adds the remainder to the first stride.
+#define SPREAD \
+	FOLD(64(R8), X0, X1); \
+	VPXOR   X0, X4, X4;   \
+	VMOVDQU 512(R8), X3
+
+// GATHER folds X4 to X11 into the remainder.
+#define GATHER \
+	VMOVDQU 256(R8), X3; \
+	TAKE(X8, X4);        \
+	TAKE(X9, X5);        \
+	TAKE(X10, X6);       \
+	TAKE(X11, X7);       \
+	VMOVDQU 128(R8), X3; \
+	TAKE(X6, X4);        \
+	TAKE(X7, X5);        \
+	VMOVDQU 64(R8), X3;  \
+	TAKE(X5, X4);        \
+	VMOVDQA X4, X0
+
+// func foldNarrow(state uint32, pkt *byte, bulk, tail int) uint32
+TEXT ·foldNarrow(SB), NOSPLIT, $0-36
+	MOVL state+0(FP), AX
+	MOVQ pkt+8(FP), DI
+	MOVQ bulk+16(FP), DX
+	MOVQ tail+24(FP), CX
+	BTH
+	EACH(FIRST)
+	SPREAD
+	JMP  next
+
+	PCALIGN $32
+
+loop:
+	EACH(NEXT)
+
+next:
+	ADDQ $128, DI
+	SUBQ $128, DX
+	JNZ  loop
+	GATHER
+	SHORT(tailLoop, tailLast, tailDone)
+	REDUCE
+	MOVL AX, ret+32(FP)
+	RET
+
+// func foldNarrowCopy(state uint32, pkt *byte, head int, src *byte, bulk, tail int) uint32
+TEXT ·foldNarrowCopy(SB), NOSPLIT, $0-52
+	MOVL state+0(FP), AX
+	MOVQ pkt+8(FP), DI
+	MOVQ head+16(FP), CX
+	MOVQ src+24(FP), SI
+	MOVQ bulk+32(FP), DX
+	BTH
+	SHORT(headLoop, headLast, headDone)
+	EACH(FIRSTCOPY)
+	SPREAD
+	JMP  next
+
+	PCALIGN $32
+
+loop:
+	PREFETCHT0 1024(SI)
+	PREFETCHT0 1088(SI)
+	EACH(NEXTCOPY)
+
+next:
+	ADDQ $128, SI
+	ADDQ $128, DI
+	SUBQ $128, DX
+	JNZ  loop
+	GATHER
+	MOVQ tail+40(FP), CX
+	SHORT(tailLoop, tailLast, tailDone)
+	REDUCE
+	MOVL AX, ret+48(FP)
+	RET
