@@ -82,11 +82,10 @@ func (l *layout) source(lane int, n uint64) int {
 
 // target returns the offset at which a lane's nth message lands.
 func (l *layout) target(lane int, n uint64) int {
-	slot := n % l.slots
-	if l.verify {
-		slot += uint64(lane) * l.slots
+	if !l.verify { // any slot will do, and a 64-bit division would show in the rate
+		return int(uint64(uint32(n)%uint32(l.slots)) * l.size)
 	}
-	return int(slot * l.size)
+	return int((n%l.slots + uint64(lane)*l.slots) * l.size)
 }
 
 func fillPattern(pattern []byte, seed uint64) {

@@ -27,7 +27,7 @@ type resource struct {
 const minResourcesKept = 16
 
 func packetCount(length uint32, mtu int) uint32 {
-	return uint32(max((uint64(length)+uint64(mtu)-1)/uint64(mtu), 1))
+	return (max(length, 1)-1)/uint32(mtu) + 1 // a 64-bit division is several times slower
 }
 
 func (qp *QP) executeWithResponse(h *wire.Header, payload []byte) (refused *refusal) {
