@@ -22,7 +22,7 @@ const (
 
 	// yieldEvery empty polls, the processor is offered to others. Otherwise two
 	// sides that share one would each spin for a whole time slice.
-	yieldEvery = 32
+	yieldEvery = 512
 )
 
 // lane counts the messages of one QP.
