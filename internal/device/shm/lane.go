@@ -45,6 +45,7 @@ type word struct {
 
 // lane is one direction of a link, as it lies in shared memory.
 type lane struct {
+	_          word // Go checks a pointer for nil by reading its first byte, so nothing there may change
 	receipt    atomic.Uint64
 	_          [2*cacheLine - 8]byte
 	doorbell   word // how the consumer's device wants to be woken
