@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"time"
@@ -62,29 +63,27 @@ func CheckModify(kind QPType, from, to *QPAttr, limits *Limits) error {
 
 // checkFrozen refuses changes to fields that the QP has already acted on.
 func checkFrozen(from, to *QPAttr) error {
-	fields := []struct {
-		name     string
-		old, new any
-		last     State // the last state in which the field can change
-	}{
-		{"Path", from.Path, to.Path, StateInit},
-		{"MTU", from.MTU, to.MTU, StateInit},
-		{"PeerQPN", from.PeerQPN, to.PeerQPN, StateInit},
-		{"RecvPSN", from.RecvPSN, to.RecvPSN, StateInit},
-		{"MaxPeerReads", from.MaxPeerReads, to.MaxPeerReads, StateInit},
-		{"SendPSN", from.SendPSN, to.SendPSN, StateRTR},
-		{"MaxReads", from.MaxReads, to.MaxReads, StateRTR},
-		{"Timeout", from.Timeout, to.Timeout, StateRTR},
-		{"Retries", from.Retries, to.Retries, StateRTR},
-		{"RNRRetries", from.RNRRetries, to.RNRRetries, StateRTR},
+	return cmp.Or(
+		frozen("Path", from.Path, to.Path, from.State, StateInit),
+		frozen("MTU", from.MTU, to.MTU, from.State, StateInit),
+		frozen("PeerQPN", from.PeerQPN, to.PeerQPN, from.State, StateInit),
+		frozen("RecvPSN", from.RecvPSN, to.RecvPSN, from.State, StateInit),
+		frozen("MaxPeerReads", from.MaxPeerReads, to.MaxPeerReads, from.State, StateInit),
+		frozen("SendPSN", from.SendPSN, to.SendPSN, from.State, StateRTR),
+		frozen("MaxReads", from.MaxReads, to.MaxReads, from.State, StateRTR),
+		frozen("Timeout", from.Timeout, to.Timeout, from.State, StateRTR),
+		frozen("Retries", from.Retries, to.Retries, from.State, StateRTR),
+		frozen("RNRRetries", from.RNRRetries, to.RNRRetries, from.State, StateRTR),
+	)
+}
+
+// frozen checks a field that can change up to the state last.
+func frozen[T comparable](name string, present, wanted T, state, last State) error {
+	if state <= last || present == wanted {
+		return nil
 	}
-	for _, f := range fields {
-		if from.State > f.last && f.old != f.new {
-			return Errorf(ErrInvalid, "%s is %v; allowed in state %v: only its present value, %v (it is fixed on leaving %v)",
-				f.name, f.new, from.State, f.old, f.last)
-		}
-	}
-	return nil
+	return Errorf(ErrInvalid, "%s is %v; allowed in state %v: only its present value, %v (it is fixed on leaving %v)",
+		name, wanted, state, present, last)
 }
 
 // CheckSend says whether a QP could ever carry out wr, and sets wr.Length.
