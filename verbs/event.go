@@ -17,7 +17,7 @@ const (
 	EventQPAccessError    = EventKind(rdma.EventQPAccessError)    // the peer tried an access it was not granted
 	EventQPRequestError   = EventKind(rdma.EventQPRequestError)   // the peer sent an invalid request
 	EventDisconnected     = EventKind(rdma.EventDisconnected)     // either side ended the connection
-	EventEstablished      = EventKind(rdma.EventEstablished)      // the first packet reached a QP in StateRTR
+	EventEstablished      = EventKind(rdma.EventEstablished)      // the first request reached a QP in StateRTR
 	EventSendQueueDrained = EventKind(rdma.EventSendQueueDrained) // a QP in StateSQD finished what it had begun
 	EventLastReceive      = EventKind(rdma.EventLastReceive)      // a failed QP will take no more from its SRQ
 	EventSRQLimit         = EventKind(rdma.EventSRQLimit)         // an SRQ fell below its limit

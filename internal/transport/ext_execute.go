@@ -31,6 +31,7 @@ type response struct {
 // executeRequests returns how many bytes it took, which is fewer than all if it
 // must wait for a receive or has refused a request.
 func (qp *QP) executeRequests(now rdma.Time, data []byte) (taken int) {
+	qp.noteRequest()
 	p := &qp.ext.parser
 	for taken < len(data) && qp.refusal == nil && !p.needsReceive && (qp.slow == nil || qp.slow.finished) {
 		var n int

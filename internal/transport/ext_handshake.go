@@ -18,7 +18,6 @@ import (
 type handshake struct {
 	from netip.Addr
 	to   netip.AddrPort
-	path uint8 // a source port that the peer has heard
 
 	hello     []byte // our body; nil if we have not begun
 	nonce     uint64
@@ -31,7 +30,8 @@ type handshake struct {
 	holdUntil rdma.Time
 	sentAt    rdma.Time
 	resendAt  rdma.Time
-	tries     int
+	tries     int32
+	path      uint8 // a source port that the peer has heard
 	behindNAT bool
 }
 
@@ -113,7 +113,7 @@ func (qp *QP) repeatHandshake(now rdma.Time) {
 	h := qp.handshake
 	var path uint8
 	if h.tries%2 == 1 {
-		path = uint8((1 + h.tries/2) % len(qp.engine.config.SourcePorts))
+		path = uint8((1 + int(h.tries)/2) % len(qp.engine.config.SourcePorts))
 	}
 	if h.welcome != nil {
 		qp.sendHandshake(wire.ExtWelcome, h.welcome, h.from, h.to, path, h.path)

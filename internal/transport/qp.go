@@ -72,6 +72,8 @@ type qpState struct {
 	cnpDue   bool
 	draining bool // in StateSQD, with its event still to come
 	rxeFlush bool // selects Soft-RoCE's odd checksum for our Flushes
+	// requested is set once a request has come in StateRTR.
+	requested bool
 	// replies is set while the program answers each message at once, so that
 	// its acknowledgement is worth holding back to go with the answer.
 	replies bool

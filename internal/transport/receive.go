@@ -174,14 +174,20 @@ func (qp *QP) handlePacket(now rdma.Time, m *Meta, h *wire.Header, payload []byt
 func (qp *QP) heard(now rdma.Time) {
 	if !qp.hasHeard {
 		qp.hasHeard = true
-		if qp.attr.State == rdma.StateRTR {
-			qp.event(rdma.EventEstablished, nil)
-		}
 		if qp.OnFirstPacket != nil {
 			qp.OnFirstPacket(now)
 		}
 	}
 	qp.heardAt = now
+}
+
+// noteRequest reports the first request to reach a QP in StateRTR. A handshake
+// does not count, as a program expects no event until its peer has posted something.
+func (qp *QP) noteRequest() {
+	if qp.attr.State == rdma.StateRTR && !qp.requested {
+		qp.requested = true
+		qp.event(rdma.EventEstablished, nil)
+	}
 }
 
 // cnpInterval is DCQCN's limit of one CNP for each flow.

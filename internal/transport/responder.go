@@ -26,6 +26,7 @@ type responder struct {
 func psnDistance(a, b uint32) int32 { return int32((a-b)<<8) >> 8 }
 
 func (qp *QP) handleRequest(now rdma.Time, h *wire.Header, payload []byte) {
+	qp.noteRequest()
 	r, counters := &qp.responder, &qp.engine.Counters
 	switch distance := psnDistance(h.PSN, r.expected); {
 	case qp.refusal != nil:

@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"context"
 	"fmt"
 	"time"
 
@@ -156,6 +157,14 @@ func testEvents(r *rig) {
 		a, b := r.ends(verbs.QPConfig{})
 		b.modify(aimAt(a.endpoint()))
 		r.ok(a.qp.Connect(b.endpoint(), nil))
+		// What the devices say to each other on connecting is no request.
+		unasked, cancel := context.WithTimeout(r.ctx, 20*time.Millisecond)
+		defer cancel()
+		for unasked.Err() == nil {
+			if event, err := r.b.dev.NextEvent(unasked); err == nil && event.QP == b.qp {
+				r.Fatalf("the event %q came before any request", event.Kind)
+			}
+		}
 		a.do(a.request(verbs.OpWrite, b, 8))
 		r.event(r.b, verbs.Event{Kind: verbs.EventEstablished, QP: b.qp})
 	})
