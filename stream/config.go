@@ -33,8 +33,8 @@ type Config struct {
 	// Nil means $FARWIRE_DEVICE if that is set, and otherwise every device.
 	Devices []string
 	// NoFallback keeps data off TCP, in both directions. Dialling then fails
-	// with [ErrNoPath] unless a device works. If the path is lost later, data
-	// waits for its return, for KeepAlive at most.
+	// with [ErrNoPath] unless a device works within three tries. If the path is
+	// lost later, data waits for its return, for KeepAlive at most.
 	NoFallback bool
 	// KeyFile names a file made by "farwire keygen". Every path is then
 	// authenticated and encrypted, and a peer without the same key is refused.

@@ -101,12 +101,15 @@ func (l *link) fail(err error) {
 	}
 }
 
-func (l *link) Flush() {
+func (l *link) Flush(settle bool) {
 	if l.unposted == nil {
 		return
 	}
 	list := l.unposted.list
-	if list[len(list)-1].Flags = 0; l.failure == nil {
+	if settle {
+		list[len(list)-1].Flags = 0
+	}
+	if l.failure == nil {
 		_, l.failure = l.qp.PostSend(list...)
 	}
 	l.unposted.list = list[:0]

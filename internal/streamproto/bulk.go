@@ -101,7 +101,7 @@ func (s *Session) writeSegment(g *segment) bool {
 	f.where = uint32((g.offset - l.ringOrigin) % s.window)
 	l.Write(g.block.Hold(), g.length, l.peerRing.at(int(f.where)))
 	s.sendOnLink(&f, nil)
-	l.ringUsed = true
+	l.ringUsed, l.settleOwed = true, l.settleOwed || g.length >= settleBytes
 	s.Counters.Writes++
 	return true
 }

@@ -30,6 +30,8 @@ type request struct {
 	data   []byte
 	posted []byte // what data held at the post
 	remote Remote
+
+	signaled bool
 }
 
 func (e *end) Offer(int) Link {
@@ -51,7 +53,12 @@ func (l *fakeLink) Connect([]byte) { l.jobs = append(l.jobs, l.owner.LinkConnect
 func (l *fakeLink) Name() string   { return "fake" }
 func (l *fakeLink) Sizes() Sizes   { return Sizes{Fetch: 8 << 10, Segment: maxSegment} }
 func (l *fakeLink) Ready() bool    { return len(l.posted)+3 <= 20 }
-func (l *fakeLink) Flush()         {}
+
+func (l *fakeLink) Flush(settle bool) {
+	if settle {
+		l.posted[len(l.posted)-1].signaled = true
+	}
+}
 
 func (l *fakeLink) Send(b *slab.Block, n int)            { l.post('s', b, n, Remote{}) }
 func (l *fakeLink) Write(b *slab.Block, n int, r Remote) { l.post('w', b, n, r) }
@@ -61,7 +68,7 @@ func (l *fakeLink) post(op byte, b *slab.Block, n int, r Remote) {
 	if l.closed || len(l.posted) == 20 || op == 's' && n > FrameSize {
 		l.owner.world.fatalf("posted %c of %d bytes behind %d, closed: %v", op, n, len(l.posted), l.closed)
 	}
-	l.posted = append(l.posted, &request{op, b, b.Bytes[:n], slices.Clone(b.Bytes[:n]), r})
+	l.posted = append(l.posted, &request{op, b, b.Bytes[:n], slices.Clone(b.Bytes[:n]), r, op == 'r'})
 }
 
 var spareRegions [][]byte
@@ -144,7 +151,8 @@ func (e *end) complete() bool {
 		return false
 	case l.failure != nil:
 		e.LinkFailed(l.failure)
-	case l.executed > 0 && (len(l.received) == 0 || e.world.random.IntN(2) == 0):
+	case slices.ContainsFunc(l.posted[:l.executed], func(r *request) bool { return r.signaled }) &&
+		(len(l.received) == 0 || e.world.random.IntN(2) == 0):
 		r := l.posted[0]
 		l.posted, l.executed = l.posted[1:], l.executed-1
 		if r.op != 'r' && !bytes.Equal(r.data, r.posted) {

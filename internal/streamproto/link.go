@@ -27,7 +27,8 @@ type Link interface {
 	// Expose returns new memory that this link's peer alone can Write, or Read.
 	Expose(size int, writable bool) (*Region, error)
 	// Flush starts what has been posted. A failure is reported by LinkFailed later.
-	Flush()
+	// Unless it settles, the link may keep those requests until a later Flush does.
+	Flush(settle bool)
 	// Close stops the device from touching any block or region, and ends all reports.
 	Close()
 }
@@ -69,6 +70,13 @@ const (
 // sweepInterval is how long a ring or an outbox lies unused before it is freed.
 const sweepInterval = time.Second
 
+// Each completion wakes the sender, so one for each frame would double the wake-ups of
+// a conversation. Frames share one, unless a Write would keep too much memory meanwhile.
+const (
+	settleEvery = 8
+	settleBytes = 32 << 10
+)
+
 // link is the protocol's state for one Link. An offset crosses it at most once.
 type link struct {
 	Link
@@ -83,6 +91,8 @@ type link struct {
 	lastQuestion   uint64 // the count of the last frame with flagAnswer
 	answerOwed     bool
 	probeOwed      bool
+	unsettled      int  // frames since the last Flush that settled
+	settleOwed     bool // even if that takes a frame of its own
 
 	silence int  // ticks for which an answer has been owed
 	verdict int  // the silence that condemns the link; zero until the peer answers by TCP
@@ -114,7 +124,7 @@ func (s *Session) closeLink() {
 
 func (s *Session) sendOnLink(f *frame, payload []byte) {
 	l := s.link
-	l.sent++
+	l.sent, l.unsettled = l.sent+1, l.unsettled+1
 	f.flags |= flagLink
 	if f.kind != kindAck || l.probeOwed || s.rx.limit() != s.rx.toldLimit {
 		f.flags |= flagAnswer
@@ -128,7 +138,7 @@ func (s *Session) sendOnLink(f *frame, payload []byte) {
 }
 
 func (s *Session) flushLink() {
-	l := s.link
+	l, before := s.link, s.link.sent
 	if l.state == linkUp {
 		s.fetch()
 		for s.sendBulkNotice() || s.sendSegment() {
@@ -138,11 +148,15 @@ func (s *Session) flushLink() {
 		}
 	}
 	returned := l.seen - l.toldSeen
-	due := l.probeOwed || returned >= l.receives/2 || l.state == linkUp && s.rx.due()
+	due := l.probeOwed || returned >= l.receives/2 || l.state == linkUp && s.rx.due() ||
+		l.settleOwed && l.sent == before
 	if due && (l.open() || l.credits() == 1 && returned > 0 && l.Ready()) {
 		s.sendOnLink(&frame{}, nil)
 	}
-	l.Flush()
+	settle := l.sent != before && (l.settleOwed || l.unsettled >= settleEvery || l.state != linkUp || !l.Ready())
+	if l.Flush(settle); settle {
+		l.unsettled, l.settleOwed = 0, false
+	}
 }
 
 // sendSegment sends the next segment in the way that suits its size, and reports
@@ -238,6 +252,7 @@ func (s *Session) tickLink(now rdma.Time) {
 	if s.link == nil {
 		return
 	}
+	s.link.settleOwed = s.link.unsettled > 0
 	if l := s.link; now >= l.sweepAt {
 		l.sweepAt = rdma.Never
 		s.sweepBulk()

@@ -15,6 +15,9 @@ const (
 	busyBackoff, idleBackoff = 16, 512
 	// steadyBackoff is the multiple for which a link must last to reset the pause.
 	steadyBackoff = 64
+	// dialRounds is how often a stream without fallback tries its candidates before it
+	// is settled. A loaded host can make one look dead.
+	dialRounds = 3
 
 	// A link that has owed an answer for pingTicks is compared with TCP. Once the
 	// peer has answered there, the link has graceTicks more, plus twice the time
@@ -50,7 +53,7 @@ func (s *Session) Up() bool { return s.link != nil && s.link.state == linkUp }
 // Path returns the name of the link that carries the stream, or did at its end.
 func (s *Session) Path() string { return s.path.name }
 
-// Settled reports whether a dialler has found a link or tried every candidate.
+// Settled reports whether a dialler has found a link or tried every candidate enough.
 func (s *Session) Settled() bool { return s.path.settled || s.err != nil }
 
 // PathErr returns why the last link was given up or could not be made, or nil.
@@ -94,8 +97,8 @@ func (s *Session) offer() {
 		s.link = s.newLink(s.config.Host.Offer(p.candidate))
 		return
 	}
-	p.settled = true
 	s.backOff()
+	p.settled = p.settled || !s.config.NoFallback || p.failures >= dialRounds || p.retryAt == rdma.Never
 }
 
 func (s *Session) backOff() {

@@ -140,7 +140,7 @@ func (s *Session) leave(cause error, clean bool) {
 		s.control.bye = &bye
 	} else if s.Up() && s.link.credits() > 0 && s.link.Ready() {
 		s.sendOnLink(&bye, nil)
-		s.link.Flush()
+		s.link.Flush(true)
 	}
 	s.end(cause)
 }
@@ -196,7 +196,8 @@ func (s *Session) Flush() {
 
 // Busy reports whether Tick is wanted within TickInterval.
 func (s *Session) Busy() bool {
-	return s.err == nil && (s.active || s.closing || s.control.junk > 0 || s.rx.stale() || s.awaitsLink())
+	return s.err == nil && (s.active || s.closing || s.control.junk > 0 || s.rx.stale() || s.awaitsLink() ||
+		s.link != nil && s.link.unsettled > 0)
 }
 
 // Deadline returns when a session that is not Busy next needs Tick.

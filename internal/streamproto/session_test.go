@@ -335,3 +335,18 @@ func TestKeyHidesDataOnEveryCarrier(t *testing.T) {
 	}
 	w.finish()
 }
+
+func TestNoFallbackDialOutlastsOneSilence(t *testing.T) {
+	for silence, wantUp := range map[time.Duration]bool{time.Second: true, 5 * time.Second: false} {
+		w := newWorld(t, testenv.Seed(t), agreeOn(Wishes{NoFallback: true}))
+		dialer := w.ends[0]
+		heal := faults["silence"](dialer)
+		w.runUntil("a verdict", func() bool { return dialer.Settled() || w.now.Sub(0) >= silence })
+		heal()
+		if w.runUntil("the end of the dial", dialer.Settled); dialer.Up() != wantUp {
+			w.fatalf("after %v of silence, the link is up: %v", silence, dialer.Up())
+		}
+		w.runUntil("a link", w.up)
+		w.finish()
+	}
+}

@@ -130,6 +130,8 @@ func (w *world) advance(when rdma.Time) bool {
 		at := max(e.Deadline(), w.now)
 		if e.Busy() {
 			at = max(e.nextTick, w.now)
+		} else if l := e.fake; l != nil && len(l.posted) > 0 && !l.posted[len(l.posted)-1].signaled {
+			w.fatalf("an idle link keeps %d requests", len(l.posted))
 		}
 		if at < when && !e.asleep {
 			next, when = e, at
