@@ -20,8 +20,7 @@ import (
 // A node that is slow but answers pings is waited for, so that load alone
 // costs no copy. One that is silent is given up within two seconds.
 const (
-	watchEvery  = 250 * time.Millisecond
-	pingTimeout = 1500 * time.Millisecond
+	watchEvery = 250 * time.Millisecond
 	// The front end waits longer, to hear from a primary which disk is stuck.
 	backTimeout  = 20 * time.Second
 	frontTimeout = 25 * time.Second
@@ -75,6 +74,7 @@ type peer struct {
 	answered bool // since the watcher last looked
 	down     bool
 	watched  bool
+	patience patience // the watcher's own
 }
 
 // Front returns a pool that calls nodes' front ends.
@@ -151,11 +151,7 @@ func (p *Pool) watch(n *peer) {
 		if answered {
 			continue
 		}
-		ctx, cancel := context.WithTimeoutCause(p.ctx, pingTimeout, fmt.Errorf("no answer in %v", pingTimeout))
-		x := NewExchange()
-		_, err := p.exchange(ctx, n, command.Command{Op: command.Ping, Disk: n.id}, x)
-		x.Release()
-		cancel()
+		err := p.ping(n)
 		p.mu.Lock()
 		if n.down = err != nil; n.down {
 			n.giveUp(err)
@@ -163,6 +159,18 @@ func (p *Pool) watch(n *peer) {
 		}
 		p.mu.Unlock()
 	}
+}
+
+func (p *Pool) ping(n *peer) error {
+	began, timeout := time.Now(), n.patience.timeout()
+	ctx, cancel := context.WithTimeoutCause(p.ctx, timeout, fmt.Errorf("no answer in %v", timeout))
+	defer cancel()
+	x := NewExchange()
+	defer x.Release()
+	_, err := p.exchange(ctx, n, command.Command{Op: command.Ping, Disk: n.id}, x)
+	_, registered := p.DB.Disk(n.id)
+	n.patience.notePing(time.Since(began), err != nil, registered)
+	return err
 }
 
 // Exchange is the memory of one call at a time. Set Out or In before each.

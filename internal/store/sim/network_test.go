@@ -47,6 +47,7 @@ type network struct {
 	servers map[string]*process
 	cuts    map[[2]string]time.Time // until when; "" stands for every machine
 	flaky   int                     // how many messages in 1000 meet a mishap
+	lag     time.Duration           // of each call between Farwire's own processes
 	calls   int
 	screen  func(from, to string, c command.Command) (drop bool)
 }
@@ -142,7 +143,11 @@ func (c client) Do(ctx context.Context, x *call.Call) error {
 	}
 	cmd, _ := command.Decode(x.Command)
 	var screen func(string, string, command.Command) bool
-	n.set(func(n *network) { n.calls++; screen = n.screen })
+	var lag time.Duration
+	n.set(func(n *network) { n.calls++; screen, lag = n.screen, n.lag })
+	if lag > 0 && !wait.For(ctx, lag) {
+		return context.Cause(ctx)
+	}
 	if screen != nil && screen(c.machine, c.to, cmd) {
 		return errLost
 	}

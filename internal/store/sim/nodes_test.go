@@ -123,6 +123,24 @@ func TestSlowDisksStartNoRebuild(t *testing.T) {
 	})
 }
 
+func TestStarvedNodesAreWaitedFor(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		a := c.attach("a", volumeName)
+		a.write(0, 10)
+		c.net.set(func(n *network) { n.lag = 2 * time.Second })
+		for range 20 {
+			a.write(0, 10)
+		}
+		a.verify()
+		c.net.set(func(n *network) { n.lag = 0 })
+		time.Sleep(time.Minute)
+		c.awaitHealth()
+		a.write(0, 1)
+		c.net.cut(c.machineOf(c.openExtent().Replicas[0]).name, "", 8*time.Second)
+		a.churn(7 * time.Second)
+	})
+}
+
 func TestIOResumesAfterAMinuteWithoutEtcd(t *testing.T) {
 	simulate(t, 4, func(c *cluster) {
 		a := c.attach("a", volumeName)
