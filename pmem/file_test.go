@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/verbs"
 )
 
@@ -53,6 +54,7 @@ func TestRefusedServerLeavesNoFile(t *testing.T) {
 
 // Pages beyond the end of a file raise SIGBUS, as those on a full or failing disk do.
 func TestUnreachablePagesGiveErrorsAndNoSignal(t *testing.T) {
+	testenv.Native(t, "MADV_POPULATE_READ")
 	eachPath(t, syncing, func(t *testing.T, config Config) {
 		path, data := tempFile(t), make([]byte, 20_000)
 		server := serveFile(t, path, 1<<20)

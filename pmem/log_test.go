@@ -145,7 +145,8 @@ func deafen(t *testing.T, c *conn) (hear func()) {
 	}
 	return func() {
 		for _, fd := range sockets {
-			_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_DETACH_FILTER, 0) // fails for a second descriptor of one socket
+			takeAll := &unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: ^uint32(0)}}
+			ok(t, unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, takeAll))
 		}
 	}
 }

@@ -201,6 +201,7 @@ func TestRoundTripAllocatesNothing(t *testing.T) {
 	if testenv.Race {
 		t.Skip("the race detector empties sync.Pools")
 	}
+	testenv.Native(t, "speed enough to keep a stream from going idle")
 	eachPath(t, func(t *testing.T, device string) {
 		if paths.Scheme(device) == "ibv" {
 			t.Skip("a Wait that parks allocates there")

@@ -6,6 +6,7 @@ import (
 	"os"
 	"testing"
 
+	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
 	"github.com/farwire/farwire/verbs"
 )
@@ -20,6 +21,7 @@ var cmRoutes = [][2]string{
 // by route, which the dial must also get over.
 func TestDialPicksItsSourceByRoute(t *testing.T) {
 	const variable = "FARWIRE_TEST_ROUTE_ROLE"
+	testenv.Native(t, "IP_MTU")
 	switch os.Getenv(variable) {
 	case "server":
 		serveCMRoutes(openCMHost(t, "roce:"))

@@ -9,12 +9,14 @@ import (
 	"testing"
 	"time"
 
+	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/internal/wire"
 	"github.com/farwire/farwire/verbs"
 )
 
 // openCMSharers returns devices that share one UDP port, as processes do.
 func openCMSharers(t *testing.T, count int) (hosts []*cmHost, at netip.AddrPort) {
+	testenv.Native(t, "SO_ATTACH_REUSEPORT_CBPF")
 	name := "roce://127.0.0.1:0"
 	for range count {
 		h := openCMHost(t, name+"?share=on")

@@ -12,6 +12,7 @@ import (
 )
 
 func TestProbe(t *testing.T) {
+	testenv.Native(t, "MADV_POPULATE_READ")
 	// The pages of a file: writable, then read-only, forbidden, writable, and past its end.
 	page := os.Getpagesize()
 	part, path := 2*short, filepath.Join(t.TempDir(), "file")

@@ -39,6 +39,15 @@ func Root(t testing.TB) {
 	}
 }
 
+// Native skips a test under qemu-user, which lacks the named thing.
+func Native(t testing.TB, lacking string) {
+	t.Helper()
+	machine, _ := os.ReadFile("/proc/sys/kernel/arch")
+	if arch := map[string]string{"x86_64\n": "amd64", "aarch64\n": "arm64"}[string(machine)]; arch != "" && arch != runtime.GOARCH {
+		t.Skipf("the emulator has no %s", lacking)
+	}
+}
+
 // ModuleDir returns the folder that holds go.mod.
 func ModuleDir(t testing.TB) string {
 	t.Helper()

@@ -31,6 +31,7 @@ func inLab(t *testing.T, test func(tun *os.File)) {
 		return
 	}
 	testenv.Root(t)
+	testenv.Native(t, "way to start a process in a new namespace")
 	testenv.Tools(t, "ip", "tc")
 	if _, err := os.Stat("/dev/net/tun"); err != nil {
 		testenv.Missing(t, "needs tun devices: %v", err)
@@ -218,6 +219,7 @@ func TestRefusedOffloadFallsBack(t *testing.T) {
 }
 
 func TestOverflowIsCounted(t *testing.T) {
+	testenv.Native(t, "SO_MEMINFO")
 	const sent = 100
 	c := listen(t, on(Config{Buffer: 16 << 10}, loopback4))
 	if c.Buffer() != 16<<10 || c.Drops() != 0 {

@@ -52,6 +52,8 @@ func testOwner(pkt []byte) (uint8, uint64, bool) {
 
 func sharing(addr netip.AddrPort) Config { return Config{Addr: addr, Share: true, Owner: testOwner} }
 
+func needSteering(t *testing.T) { testenv.Native(t, "SO_ATTACH_REUSEPORT_CBPF") }
+
 func slotOf(c Conn) uint8 {
 	slot, _ := c.Slot()
 	return slot
@@ -69,6 +71,7 @@ func expect(t *testing.T, c Conn, packets ...[]byte) []Datagram {
 }
 
 func TestEveryMemberGetsItsOwn(t *testing.T) {
+	needSteering(t)
 	first := listen(t, sharing(netip.AddrPort{}))
 	members := []Conn{first}
 	for len(members) < MaxMembers {
@@ -100,6 +103,7 @@ func TestEveryMemberGetsItsOwn(t *testing.T) {
 }
 
 func TestLinksToDepartedMembersAreClosed(t *testing.T) {
+	needSteering(t)
 	stayer := listen(t, sharing(netip.AddrPort{}))
 	for range 20 {
 		guest := listen(t, sharing(stayer.LocalAddr()))
@@ -117,6 +121,7 @@ func TestLinksToDepartedMembersAreClosed(t *testing.T) {
 }
 
 func TestMergedSegmentsReachTheirOwners(t *testing.T) {
+	needSteering(t)
 	a := listen(t, on(sharing(netip.AddrPort{}), loopback4))
 	b, peer := listen(t, sharing(a.LocalAddr())), listen(t, on(Config{}, loopback4))
 	rng := rand.New(rand.NewPCG(testenv.Seed(t), 0))
@@ -153,6 +158,7 @@ func TestMergedSegmentsReachTheirOwners(t *testing.T) {
 }
 
 func TestServices(t *testing.T) {
+	needSteering(t)
 	const service = 0x0000000001061d2f
 	a := listen(t, on(sharing(netip.AddrPort{}), loopback4))
 	peer, request := listen(t, on(Config{}, loopback4)), packet(1, 0, service)
@@ -201,6 +207,7 @@ func TestServices(t *testing.T) {
 }
 
 func TestJoiningAsTheLastMemberLeaves(t *testing.T) {
+	needSteering(t)
 	last := listen(t, on(sharing(netip.AddrPort{}), loopback4))
 	peer, members := listen(t, on(Config{}, loopback4)), make([]Conn, 8)
 	var wg sync.WaitGroup
@@ -233,6 +240,7 @@ func TestSharingAnUnsharedPort(t *testing.T) {
 }
 
 func TestCloseLeavesNoDescriptors(t *testing.T) {
+	needSteering(t)
 	count := func() int {
 		entries, err := os.ReadDir("/proc/self/fd")
 		if err != nil {
@@ -257,6 +265,7 @@ func TestCloseLeavesNoDescriptors(t *testing.T) {
 }
 
 func TestSharedReceiveDoesNotAllocate(t *testing.T) {
+	needSteering(t)
 	if testenv.Race {
 		t.Skip("the race detector allocates")
 	}
@@ -341,6 +350,7 @@ func (p process) probe(t *testing.T, peer Conn) {
 }
 
 func TestMembersSurviveKills(t *testing.T) {
+	needSteering(t)
 	for _, ip := range []netip.Addr{loopback4, netip.IPv4Unspecified()} {
 		rng := rand.New(rand.NewPCG(testenv.Seed(t), 0))
 		peer := listen(t, on(Config{}, loopback4))
@@ -365,6 +375,7 @@ func TestMembersSurviveKills(t *testing.T) {
 }
 
 func TestStoppedMemberStallsNobody(t *testing.T) {
+	needSteering(t)
 	peer := listen(t, on(Config{}, loopback4))
 	stopped := startMember(t, netip.AddrPortFrom(loopback4, 0))
 	live := startMember(t, stopped.addr)
@@ -387,6 +398,7 @@ func TestStoppedMemberStallsNobody(t *testing.T) {
 }
 
 func TestAnotherUserCannotJoin(t *testing.T) {
+	needSteering(t)
 	testenv.Root(t)
 	t.Parallel()
 	c := listen(t, on(sharing(netip.AddrPort{}), loopback4))

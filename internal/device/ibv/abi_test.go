@@ -3,11 +3,13 @@
 package ibv
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
 	"reflect"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -44,15 +46,18 @@ var passedThrough = map[string]any{
 	"IBV_WC_GENERAL_ERR": rdma.StatusGeneral, "IBV_MTU_4096": mtuCode(4096),
 }
 
+// compiler must target GOARCH, since the size of a pthread mutex depends on it.
+var compiler = strings.Fields(cmp.Or(strings.TrimSpace(os.Getenv("CC")), "cc"))
+
 func compile(source string) ([]byte, error) {
-	cc := exec.Command("cc", "-fsyntax-only", "-x", "c", "-")
+	cc := exec.Command(compiler[0], slices.Concat(compiler[1:], []string{"-fsyntax-only", "-x", "c", "-"})...)
 	cc.Stdin = strings.NewReader(source)
 	return cc.CombinedOutput()
 }
 
 // TestLayout has the C compiler compare abi.go with the system's headers.
 func TestLayout(t *testing.T) {
-	testenv.Tools(t, "cc")
+	testenv.Tools(t, compiler[0])
 	if output, err := compile(headers); err != nil {
 		testenv.Missing(t, "needs the headers of libibverbs and librdmacm: %s", output)
 	}

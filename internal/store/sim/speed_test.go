@@ -68,6 +68,7 @@ func TestAllocationsAreForCallsAndNotForBlocks(t *testing.T) {
 	if testenv.Race {
 		t.Skip("the race detector allocates")
 	}
+	testenv.Native(t, "preadv2, so every read counts as uncached")
 	_, v := oneNode(t)
 	var all gatherer
 	requests := make([]*block.Request, slot.PerCall)
