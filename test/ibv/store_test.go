@@ -33,22 +33,24 @@ md5sum -c /run/sums
 umount /run/disk
 nbd-client -d /dev/nbd0`
 
-// storeOnNICScript runs a cluster in the guest. It copies until a round sends
-// next to nothing by TCP, which leaves only the NIC for the front and back ends.
+// storeOnNICScript runs a cluster in the guest. At each request size it copies until
+// a round sends next to nothing by TCP, which leaves only the NIC for the front and
+// back ends. Rounds are short, since a starved guest fails over now and then.
 const storeOnNICScript = `cd /run/tmp
 cp "$1" farstore
-./farstore dev --dir cluster --nbd unix:nbd --volume disk:2MiB --device ibv:rxe0 --io-timeout 5m >uri &
+./farstore dev --dir cluster --nbd unix:nbd --volume disk:512KiB --device ibv:rxe0 --io-timeout 5m >uri &
 until [ -s uri ]; do kill -0 $!; sleep 0.5; done
 tcp() { cat /sys/class/net/lo/statistics/rx_bytes; }
-sent=1000000
-while [ $sent -gt 200000 ]; do
-	before=$(tcp)
-	for size in 16384 1048576; do
-		head -c 2M /dev/urandom >in
-		nbdcopy --request-size=$size in "$(cat uri)"
-		nbdcopy --request-size=$size "$(cat uri)" - | cmp in
+for size in 16384 524288; do
+	copy="nbdcopy --connections=1 --requests=2 --request-size=$size"
+	sent=1000000
+	while [ $sent -gt 50000 ]; do
+		head -c 512K /dev/urandom >in
+		before=$(tcp)
+		$copy in "$(cat uri)"
+		$copy "$(cat uri)" - | cmp in
+		sent=$(($(tcp) - before))
 	done
-	sent=$(($(tcp) - before))
 done
 kill $!
 wait $!`
@@ -69,5 +71,8 @@ func storeInGuest(t *testing.T, rxe *lab.RXE) {
 		rxe.Host.WithLimit(jobLimit).Start(t, farstore, "dev", "--dir", t.TempDir(), "--nbd", host+":10809", "--volume", "disk:64MiB").AwaitOutput(t, "nbd://")
 		run(t, ext4Script, host, "/run/disk/1: OK", "/run/disk/4: OK")
 	})
-	t.Run("ibv", func(t *testing.T) { run(t, storeOnNICScript, farstore, "device=ibv:rxe0") })
+	t.Run("ibv", func(t *testing.T) {
+		rxe.Favour(t)
+		run(t, storeOnNICScript, farstore, "device=ibv:rxe0")
+	})
 }

@@ -138,6 +138,13 @@ func NewRXE(t testing.TB, config RXEConfig) *RXE {
 	}
 }
 
+// Favour raises the guests' priority where that is allowed, for a test whose
+// programs have deadlines that an emulated CPU meets only with most of a core.
+func (r *RXE) Favour(t testing.TB) {
+	t.Helper()
+	r.host("favour").Run(t)
+}
+
 // Build compiles a main package, such as "./cmd/farwire", without cgo, and
 // returns the path of a binary that every host and guest can run.
 func Build(t testing.TB, pkg string) string {
