@@ -55,10 +55,11 @@ func init() {
 		row{name: "attach", unit: "ms", ours: attachTime(large), targets: []target{{name: tenth, baseline: attachTime(ours), atMost: 2}}})
 
 	// Azure's figures bound the default path, which on one host is shm:.
-	udp, tcp := farstoreDev(smallVolume, "--device roce:"), farstoreDev(smallVolume, "--transport tcp")
+	// Each has a cluster of its own, so that all three have had the same writes.
+	shm, udp, tcp := farstoreDev(smallVolume, ""), farstoreDev(smallVolume, "--device roce:"), farstoreDev(smallVolume, "--transport tcp")
 	azure := func(name string, l load, bound float64) {
 		const against = "--transport tcp"
-		register("store-shm", row{name: name, unit: "us", ours: l.on(ours), targets: []target{{name: against, baseline: l.on(tcp), atMost: bound}}})
+		register("store-shm", row{name: name, unit: "us", ours: l.on(shm), targets: []target{{name: against, baseline: l.on(tcp), atMost: bound}}})
 		register("store-roce", row{name: name, unit: "us", ours: l.on(udp), targets: []target{{name: against, baseline: l.lastOn(tcp)}}})
 	}
 	azure("cpu-read-8KiB", load{"--rw=randread --bs=8k --iodepth=1", cpuEach}, 0.655)

@@ -30,6 +30,8 @@ const readVolume, writtenVolume = "read", "written"
 type nbdServer struct {
 	size    int64
 	command func(e *env, port string) (*exec.Cmd, error)
+	// collectsAfter is how long after its last write it may begin to collect garbage.
+	collectsAfter time.Duration
 
 	dir, address string
 	janitor      io.WriteCloser
@@ -40,7 +42,7 @@ type nbdServer struct {
 }
 
 func farstoreDev(size int64, flags string) *nbdServer {
-	s := &nbdServer{size: size}
+	s := &nbdServer{size: size, collectsAfter: 3200 * time.Millisecond}
 	s.command = func(e *env, port string) (*exec.Cmd, error) {
 		args := append([]string{"dev", "--dir", s.dir, "--nbd", "127.0.0.1:" + port}, strings.Fields(flags)...)
 		if len(s.filled) == 0 { // later starts attach a volume only when it is opened
@@ -259,5 +261,8 @@ func (s *nbdServer) fio(ctx context.Context, volume, job string, length time.Dur
 		return fioResult{}, fmt.Errorf("no result in fio's output, %q", stdout)
 	}
 	report.Jobs[0].serverCPU = spent
+	if report.Jobs[0].Write.Count > 0 {
+		time.Sleep(s.collectsAfter)
+	}
 	return report.Jobs[0], s.settle(ctx)
 }
