@@ -27,7 +27,7 @@ func farwireCommand(t *testing.T, args ...string) *exec.Cmd {
 		t.Fatal(err)
 	}
 	cmd := exec.CommandContext(t.Context(), self, args...)
-	cmd.Env = append(os.Environ(), beCommand+"=1", "FARWIRE_DEVICE=", "FARWIRE_MODE=", "FARWIRE_KEY_FILE=",
+	cmd.Env = append(os.Environ(), beCommand+"=1", "FARWIRE_DEVICE=", "FARWIRE_MODE=", "FARWIRE_KEY_FILE=", "FARWIRE_INSECURE=",
 		"GORACE=atexit_sleep_ms=0")
 	return cmd
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/farwire/farwire/internal/cli"
+	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/pmem"
 	"github.com/farwire/farwire/verbs"
 )
@@ -22,9 +23,9 @@ func newPmemCommand() *cobra.Command {
 		Long: `Pmem serves a file, on persistent memory or any disk, as memory that clients write
 directly and make durable in one round trip. A client that names several servers
 keeps them as mirrors.`,
-		Example: `  farwire pmem serve pool.img --size 1GiB --listen 10.0.0.2:7100
-  echo hello | farwire pmem write 10.0.0.2:7100 --offset 4096
-  farwire pmem read 10.0.0.2:7100 --offset 4096 --length 6`,
+		Example: `  farwire pmem serve pool.img --size 1GiB --listen 127.0.0.1:7100
+  echo hello | farwire pmem write 127.0.0.1:7100 --offset 4096
+  farwire pmem read 127.0.0.1:7100 --offset 4096 --length 6`,
 	}
 	flags := &pmemFlags{device: cli.AddDeviceFlags(cmd, "")}
 	cmd.PersistentFlags().Lookup("device").Usage = "`name` of the only device to use (default: the best that both ends have) [$FARWIRE_DEVICE]"
@@ -49,8 +50,8 @@ func (f *pmemFlags) newServeCommand() *cobra.Command {
 		Use:   "serve FILE --size N --listen HOST:PORT",
 		Short: "Serve a file until stopped",
 		Long: `Serve makes FILE if it is missing, reserves its blocks, and serves it on a TCP and
-UDP port until stopped. Without --key-file, whoever can reach that port can read
-and write the file.`,
+UDP port until stopped. To serve other hosts it needs --key-file, or --insecure,
+with which whoever can reach that port can read and write the file.`,
 		Args: cobra.ExactArgs(1),
 	}
 	var size cli.Size
@@ -60,12 +61,16 @@ and write the file.`,
 	listen := flags.String("listen", "", "`HOST:PORT` to serve on")
 	flags.BoolVar(&config.WritesAreDurable, "writes-are-durable", false, "state that writes survive a power cut unaided, as on DAX with eADR")
 	flags.DurationVar(&config.Verbs.Spin, "spin", 50*time.Microsecond, "how long to poll for the next request before sleeping")
+	insecure := cli.InsecureFlag(flags)
 	_ = cmd.MarkFlagRequired("listen") // fails only for a flag that is missing
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if flags.Changed("size") && size == 0 {
 			return cli.Usagef("--size is 0; want at least 1")
 		}
 		settings, err := f.verbs(cmd)
+		if err == nil && settings.KeyFile == "" {
+			err = checkPmemReach(cmd.Context(), *insecure, *listen, f.device.Device)
+		}
 		if err != nil {
 			return err
 		}
@@ -83,6 +88,24 @@ and write the file.`,
 		return server.Close()
 	}
 	return cmd
+}
+
+// checkPmemReach refuses a keyless server that other hosts could reach, by TCP or
+// through its device. A device without an address of its own follows the listener.
+func checkPmemReach(ctx context.Context, insecure cli.Insecure, listen, device string) error {
+	const fix = "make a key with 'farwire keygen' and give it to the server and its clients with --key-file"
+	if err := checkHostPort("listen", listen); err != nil {
+		return err
+	}
+	switch err := insecure.CheckListen(ctx, "--listen", listen, fix); {
+	case err != nil:
+		return err
+	case paths.Scheme(device) == "ibv":
+		return insecure.CheckOpen("--device "+device, "use a roce: device, which can have a key")
+	case paths.Scheme(device) == "roce" && paths.Address(device) != "":
+		return insecure.CheckListen(ctx, "--device at", paths.Address(device), fix)
+	}
+	return nil
 }
 
 // newClientCommand returns a command that dials its arguments, and then calls use.

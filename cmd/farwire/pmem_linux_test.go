@@ -116,6 +116,33 @@ func TestPmemRefusals(t *testing.T) {
 	refused(2, "listen", "serve "+file)
 }
 
+// No server starts here: one that is let through stops at its missing folder.
+func TestPmemIsClosedByDefault(t *testing.T) {
+	key, file := filepath.Join(t.TempDir(), "key"), filepath.Join(t.TempDir(), "missing", "pool")
+	runFarwire(t, 0, "keygen", key)
+	serve := func(args string) string {
+		t.Helper()
+		_, stderr := runFarwire(t, 2, append([]string{"pmem", "serve", file, "--size", "8"}, strings.Fields(args)...)...)
+		return stderr
+	}
+	for _, args := range []string{
+		"--listen :0", "--listen 0.0.0.0:0", "--listen [::]:0", "--listen 192.0.2.1:0", "--listen :0 --device shm:",
+		"--listen 127.0.0.1:0 --device roce://:0", "--listen 127.0.0.1:0 --device roce://0.0.0.0?offload=off", "--listen 127.0.0.1:0 --device ibv:",
+	} {
+		if stderr := serve(args); !strings.Contains(stderr, "--insecure") {
+			t.Errorf("%s: %s", args, stderr)
+		}
+	}
+	for _, args := range []string{
+		"--listen localhost:0", "--listen 127.0.0.1:0 --device roce://127.0.0.1:0", "--listen 127.0.0.1:0 --device roce:?offload=off",
+		"--listen :0 --insecure", "--listen :0 --key-file " + key,
+	} {
+		if stderr := serve(args); !strings.Contains(stderr, "no such file") {
+			t.Errorf("%s: %s", args, stderr)
+		}
+	}
+}
+
 func TestPmemMirrors(t *testing.T) {
 	files := []string{filepath.Join(t.TempDir(), "a"), filepath.Join(t.TempDir(), "b")}
 	a, b := servePmem(t, files[0], "8"), servePmem(t, files[1], "8")

@@ -31,6 +31,16 @@ func isBare(name string) bool {
 	return strings.TrimRight(base, ":/") == Scheme(name)
 }
 
+// Address returns the HOST, with any :PORT, that a roce: device's name gives. It
+// is empty if the name leaves that to Locate.
+func Address(name string) string {
+	if isBare(name) {
+		return ""
+	}
+	base, _, _ := strings.Cut(name, "?")
+	return strings.TrimPrefix(strings.TrimPrefix(base, "roce:"), "//")
+}
+
 // IP returns the host of a TCP address.
 func IP(addr net.Addr) netip.Addr { return addr.(*net.TCPAddr).AddrPort().Addr().Unmap() }
 
