@@ -1,9 +1,12 @@
 package verbs
 
 import (
+	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
+	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/rdma"
 )
 
@@ -19,6 +22,7 @@ type batch struct {
 	spans       []rdma.Span
 	inline      []byte
 	bindings    []rdma.Binding
+	whole       []rdma.SendWR // takes the place of sends when a list may not be split
 }
 
 var batches = sync.Pool{New: func() any { return new(batch) }}
@@ -42,6 +46,9 @@ func (b *batch) copySpans(single *Span, list []Span) ([]rdma.Span, error) {
 // PostSend queues requests, to be carried out and completed in order. It never
 // waits. It returns how many it took; the error, such as [ErrQueueFull], is about
 // the next one. Posting several at once lets them share system calls.
+//
+// As on a NIC, a request keeps its place in the queue until the program has polled
+// its completion, or that of a later request on the same QP.
 func (qp *QP) PostSend(wrs ...SendWR) (int, error) {
 	b := batches.Get().(*batch)
 	defer batches.Put(b)
@@ -64,6 +71,28 @@ func (qp *QP) PostSend(wrs ...SendWR) (int, error) {
 		}
 	}
 	return posted, nil
+}
+
+// PostSendAll is like [QP.PostSend], but after an error it has posted none of the
+// requests. A real NIC cannot promise that, and returns [errors.ErrUnsupported].
+func (qp *QP) PostSendAll(wrs ...SendWR) error {
+	backend, ok := qp.backend.(device.WholePoster)
+	if !ok {
+		return rdma.Errorf(errors.ErrUnsupported, "this device may take only part of a list; use PostSend")
+	}
+	if len(wrs) > qp.caps.MaxSends {
+		return rdma.Errorf(ErrQueueFull, "%d requests can never fit the send queue's %d places (MaxSends)", len(wrs), qp.caps.MaxSends)
+	}
+	b := batches.Get().(*batch)
+	defer batches.Put(b)
+	b.reset()
+	b.whole = slices.Grow(b.whole[:0], len(wrs))[:len(wrs)]
+	for i := range wrs {
+		if err := qp.convertSend(b, &wrs[i], &b.whole[i]); err != nil {
+			return fmt.Errorf("send request %d: %w", wrs[i].ID, err)
+		}
+	}
+	return backend.PostSendAll(b.whole)
 }
 
 func (qp *QP) convertSend(b *batch, from *SendWR, to *rdma.SendWR) (err error) {

@@ -27,7 +27,7 @@ type QPConfig struct {
 	SendCQ, RecvCQ *CQ  // may be the same
 	SRQ            *SRQ // takes the place of the QP's own receive queue
 
-	MaxSends, MaxRecvs         int // outstanding requests; default 128
+	MaxSends, MaxRecvs         int // places for requests (see QP.PostSend); default 128
 	MaxSendSpans, MaxRecvSpans int // spans in a request; default 1
 	MaxInline                  int // bytes of SendWR.Inline; default 64, if the device has that many
 
@@ -180,7 +180,7 @@ type QPAttr struct {
 
 	// These are fixed on leaving StateRTR.
 	SendPSN  uint32 // the first sequence number; random unless changed
-	MaxReads int    // Reads and atomics outstanding; more wait their turn
+	MaxReads int    // Reads and atomics outstanding; more wait their turn, and with 0 they are refused
 	// A request fails when the peer has made no progress for Retries+1 times
 	// Timeout. Lost packets are resent sooner, as the round trip allows. Zero
 	// asks for the default: 500 ms, or 4 s in extended mode.

@@ -34,7 +34,8 @@ type SendFlags uint8
 
 const (
 	// Unsignaled leaves out the completion, unless the request fails. It is
-	// known to be done when a later request on the QP completes.
+	// known to be done when a later request on the QP completes, and keeps its
+	// place in the send queue until that completion is polled.
 	Unsignaled = SendFlags(rdma.Unsignaled)
 	// Fence holds the request until earlier Reads and atomics have completed.
 	// Without it, a Read may see the effect of a request posted after it.

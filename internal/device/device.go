@@ -157,6 +157,11 @@ type QP interface {
 	Close() error
 }
 
+// WholePoster is a QP that can take all of a list of sends, or else none.
+type WholePoster interface {
+	PostSendAll(wrs []rdma.SendWR) error
+}
+
 // Listener queues connection requests, up to a bound.
 type Listener interface {
 	Addr() Addr

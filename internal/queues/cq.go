@@ -1,5 +1,5 @@
-// Package queues holds the completion and receive queues of a software device.
-// It does no I/O and takes no lock.
+// Package queues holds the completion and receive queues of a software device, and
+// the places of its send queues. It does no I/O and takes no lock.
 package queues
 
 import (
@@ -15,9 +15,16 @@ const (
 	armedAll
 )
 
+type entry struct {
+	rdma.Completion
+	// Polling a send's completion frees its queue's places up to this count.
+	slots *SendSlots
+	frees uint32
+}
+
 // CQ is a completion queue.
 type CQ struct {
-	entries  rdma.Queue[rdma.Completion]
+	entries  rdma.Queue[entry]
 	capacity int
 	err      error
 	armed    arming
@@ -52,7 +59,7 @@ func (q *CQ) Add(urgent bool) *rdma.Completion {
 	case q.err != nil:
 		return nil
 	case q.entries.Len() < q.capacity:
-		c = q.entries.Push()
+		c = &q.entries.Push().Completion
 		*c = rdma.Completion{}
 	default:
 		q.err = rdma.Errorf(rdma.ErrOverflow,
@@ -77,7 +84,11 @@ func (q *CQ) Poll(out []rdma.Completion) (int, error) {
 	}
 	n := min(len(out), q.entries.Len())
 	for i := range n {
-		out[i] = *q.entries.Front()
+		e := q.entries.Front()
+		if out[i] = e.Completion; e.slots != nil {
+			e.slots.free(e.frees)
+			e.slots = nil
+		}
 		q.entries.Pop()
 	}
 	q.watch.Polled(q.entries.Head())
@@ -111,6 +122,6 @@ func (q *CQ) Resize(capacity int) error {
 
 // Close drops what is queued. Poll then fails with rdma.ErrClosed.
 func (q *CQ) Close() {
-	q.entries, q.armed = rdma.Queue[rdma.Completion]{}, disarmed
+	q.entries, q.armed = rdma.Queue[entry]{}, disarmed
 	q.err = rdma.Errorf(rdma.ErrClosed, "the CQ is closed")
 }

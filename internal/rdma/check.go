@@ -161,11 +161,19 @@ func CheckVolatile(access Access) error {
 	return nil
 }
 
-// CheckPost says whether a QP in this state takes send requests. In the error
-// states it does, and flushes them.
-func CheckPost(state State) error {
-	if state < StateRTS {
-		return Errorf(ErrInvalid, "the QP is in state %v; connect it before posting sends", state)
+// CheckPost returns how many of wrs a QP with these attributes takes, and why not
+// the next. In the error states it takes all, and flushes them.
+func CheckPost(wrs []SendWR, attr *QPAttr) (int, error) {
+	if attr.State < StateRTS {
+		return 0, Errorf(ErrInvalid, "the QP is in state %v; connect it before posting sends", attr.State)
 	}
-	return nil
+	if attr.MaxReads == 0 && attr.State < StateSQE {
+		for i := range wrs {
+			if op := wrs[i].Op; op == OpRead || op.IsAtomic() {
+				return i, Errorf(ErrInvalid, "MaxReads is 0, so the QP takes no %v; "+
+					"connect it with a MaxReads of at least 1, to a peer with a MaxPeerReads of at least 1", op)
+			}
+		}
+	}
+	return len(wrs), nil
 }

@@ -62,7 +62,7 @@ func (qp *QP) advance(end uint64) {
 	bytes := qp.packetBytes(q.Front())
 	packets := int(min(end, r.next) - r.acked)
 	qp.charge(-packets, -packets*bytes)
-	r.acked, r.next, r.largestAcked = end, max(r.next, end), max(r.largestAcked, int32(bytes))
+	r.acked, r.next, r.largestAcked = end, max(r.next, end), max(r.largestAcked, int16(bytes))
 	if r.readEnds.Len() > 0 && *r.readEnds.Front() <= end {
 		r.readEnds.Pop()
 	}
@@ -155,7 +155,7 @@ func (qp *QP) waitForReceiver(now rdma.Time, delay time.Duration) {
 	r := &qp.requester
 	// To a Flush it means that the sync is slow, which is no reason to give up.
 	limited := qp.attr.RNRRetries != rdma.MaxRetries && qp.sends.Front().op != rdma.OpFlush
-	if r.rnrTries++; limited && r.rnrTries > qp.attr.RNRRetries {
+	if r.rnrTries = min(r.rnrTries, rdma.MaxRetries) + 1; limited && int(r.rnrTries) > qp.attr.RNRRetries {
 		qp.failNotReady(qp.sends.Head(), delay)
 		return
 	}

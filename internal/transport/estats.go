@@ -86,7 +86,7 @@ func (qp *QP) limit(now rdma.Time, batchFull bool) estats.Limit {
 	case !extended && qp.sentPosition() < q.position:
 		return qp.standardLimit(now)
 	case q.begun == q.Tail():
-		if q.Len() == qp.caps.MaxSends && q.Len() > 1 {
+		if qp.slots.Used() == qp.caps.MaxSends && q.Len() > 1 {
 			return estats.BySendQueue
 		}
 	case q.At(q.begun).flags&rdma.Fence != 0 && q.awaiting > 0:

@@ -38,7 +38,9 @@ type QP struct {
 	// These say which of the engine's lists hold the QP.
 	isReady, isHeld bool
 	deadline        rdma.Time
-	timerIndex      int
+	timerIndex      int32
+
+	slots queues.SendSlots
 
 	qpState
 	probe estats.Probe
@@ -245,6 +247,7 @@ func (qp *QP) Close(now rdma.Time) {
 
 func (qp *QP) reset(now rdma.Time) {
 	qp.probe.Reset()
+	qp.slots.Reset()
 	qp.sayFarewell(now)
 	qp.stop()
 	if qp.peer != nil {

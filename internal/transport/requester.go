@@ -31,9 +31,9 @@ type requester struct {
 	limited  bool
 	mustAsk  bool
 	// largestAcked tells a path that drops only large packets from a dead one.
-	largestAcked int32
+	largestAcked int16
+	rnrTries     uint8 // stops counting beyond MaxRetries
 	rnrUntil     rdma.Time
-	rnrTries     int
 }
 
 // headerAllowance stands for a packet's headers in the window's arithmetic.

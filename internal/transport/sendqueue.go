@@ -55,37 +55,42 @@ type sendQueue struct {
 	awaiting int    // Reads and atomics begun and not completed
 }
 
-var errSendQueueFull = rdma.Errorf(rdma.ErrQueueFull, "the send queue is full; wait for completions, or raise MaxSends")
-
 var errVerifyMode = rdma.Errorf(errors.ErrUnsupported, "Verify needs extended mode, and this connection is in standard mode")
 
 // replyWindow is how soon after a delivery a post counts as a reply to it.
 const replyWindow = 200 * time.Microsecond
 
-// PostSend queues requests, and returns how many it took. An address handle is
-// a *Route, and a binding names *memory.Region values.
-func (qp *QP) PostSend(now rdma.Time, wrs []rdma.SendWR) (n int, err error) {
+// Admit returns how many of wrs PostSend would take, and why not the next.
+func (qp *QP) Admit(wrs []rdma.SendWR) (int, error) {
 	if qp.closed {
 		return 0, errQPClosed
 	}
-	if err := rdma.CheckPost(qp.attr.State); err != nil {
+	n, err := qp.slots.Admit(wrs, qp.caps.MaxSends, &qp.attr)
+	if qp.ext == nil && qp.handshake == nil && qp.attr.State < rdma.StateSQE {
+		for i := range n {
+			if wrs[i].Op == rdma.OpVerify {
+				return i, errVerifyMode
+			}
+		}
+	}
+	return n, err
+}
+
+// PostSend queues requests, and returns how many it took. An address handle is
+// a *Route, and a binding names *memory.Region values.
+func (qp *QP) PostSend(now rdma.Time, wrs []rdma.SendWR) (int, error) {
+	n, err := qp.Admit(wrs)
+	if n == 0 {
 		return 0, err
 	}
 	if h := qp.handshake; h != nil && h.holdUntil == rdma.Never && qp.sends.Len() == 0 {
 		qp.patience.renew(now)
 		qp.wakeAt(now)
 	}
-	for ; n < len(wrs); n++ {
-		if qp.sends.Len() >= qp.caps.MaxSends {
-			err = errSendQueueFull
-			break
-		}
-		if wrs[n].Op == rdma.OpVerify && qp.ext == nil && qp.handshake == nil && qp.attr.State < rdma.StateSQE {
-			err = errVerifyMode
-			break
-		}
-		qp.probe.Post(qp.sends.Tail(), &wrs[n])
-		qp.fillWQE(qp.sends.Push(), &wrs[n])
+	qp.slots.Take(n)
+	for i := range n {
+		qp.probe.Post(qp.sends.Tail(), &wrs[i])
+		qp.fillWQE(qp.sends.Push(), &wrs[i])
 		if qp.attr.State >= rdma.StateSQE {
 			qp.flushSends()
 		}
@@ -199,8 +204,10 @@ func (qp *QP) completeSend() {
 		qp.sends.awaiting--
 	}
 	var c *rdma.Completion
-	if w.flags&rdma.Unsignaled == 0 {
-		if c = qp.sendCQ.Add(false); c == nil {
+	if w.flags&rdma.Unsignaled != 0 {
+		qp.slots.Skip()
+	} else {
+		if c = qp.slots.Complete(qp.sendCQ, false); c == nil {
 			qp.Fail(rdma.EventQPFatal, qp.sendCQ.Err())
 			return
 		}
@@ -238,7 +245,7 @@ func (qp *QP) failRequest(index uint64, status rdma.Status, cause error) {
 func (qp *QP) popFailed(status rdma.Status, err error) {
 	w := qp.sends.Front()
 	qp.sends.Pop()
-	if c := qp.sendCQ.Add(true); c != nil {
+	if c := qp.slots.Complete(qp.sendCQ, true); c != nil {
 		c.ID, c.Op, c.QPN, c.Status, c.Err = w.id, w.op, qp.number, status, err
 		qp.observeEnd(c)
 	}

@@ -16,12 +16,12 @@ func (h timerHeap) Less(i, j int) bool { return h[i].deadline < h[j].deadline }
 
 func (h timerHeap) Swap(i, j int) {
 	h[i], h[j] = h[j], h[i]
-	h[i].timerIndex, h[j].timerIndex = i, j
+	h[i].timerIndex, h[j].timerIndex = int32(i), int32(j)
 }
 
 func (h *timerHeap) Push(x any) {
 	qp := x.(*QP)
-	qp.timerIndex = len(*h)
+	qp.timerIndex = int32(len(*h))
 	*h = append(*h, qp)
 }
 
@@ -44,7 +44,7 @@ func (qp *QP) setDeadline(t rdma.Time) {
 	queued := qp.deadline != rdma.Never
 	qp.deadline = t
 	if queued {
-		heap.Fix(&qp.engine.timers, qp.timerIndex)
+		heap.Fix(&qp.engine.timers, int(qp.timerIndex))
 	} else {
 		heap.Push(&qp.engine.timers, qp)
 	}
@@ -52,7 +52,7 @@ func (qp *QP) setDeadline(t rdma.Time) {
 
 func (qp *QP) stopTimer() {
 	if qp.deadline != rdma.Never {
-		heap.Remove(&qp.engine.timers, qp.timerIndex)
+		heap.Remove(&qp.engine.timers, int(qp.timerIndex))
 	}
 }
 

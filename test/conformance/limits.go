@@ -1,6 +1,7 @@
 package conformance
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"math"
@@ -34,6 +35,11 @@ func testLimits(r *rig) {
 	}
 	r.run("requests", testRequestLimits)
 	r.run("full_queues", testFullQueues)
+	r.run("places/unpolled", func(r *rig) { testPlaces(r, 0) })
+	r.run("places/unsignaled", func(r *rig) { testPlaces(r, verbs.Unsignaled) })
+	r.run("places/reset", testPlacesAfterReset)
+	r.run("all_or_none", testAllOrNone)
+	r.run("no_reads", testNoReads)
 }
 
 func testRequestLimits(r *rig) {
@@ -72,4 +78,83 @@ func testFullQueues(r *rig) {
 			a.received(0)
 		}
 	}
+}
+
+// testPlaces fills a send queue with requests that have all been carried out.
+func testPlaces(r *rig, flags verbs.SendFlags) {
+	const depth = 4
+	a, b := r.pair(verbs.QPConfig{MaxSends: depth})
+	for range 3 {
+		for id := range uint64(depth) {
+			b.expectSend(id, 0)
+			if id == depth-1 {
+				a.post(verbs.SendWR{ID: id})
+			} else {
+				a.post(verbs.SendWR{ID: id, Flags: flags})
+			}
+			b.received(id)
+		}
+		a.expectSend(0, 0) // the acknowledgements come no later than this message
+		b.do(verbs.SendWR{})
+		a.received(0)
+		r.is(errOf(a.qp.PostSend(verbs.SendWR{})), verbs.ErrQueueFull, "polled")
+		for id := range uint64(depth) {
+			if flags == 0 || id == depth-1 {
+				a.sent(verbs.SendWR{ID: id})
+			}
+		}
+	}
+}
+
+// A completion from before a reset frees no place of a request posted after it.
+func testPlacesAfterReset(r *rig) {
+	r.need(!r.target.Foreign, "completions that outlast a reset")
+	a, _ := r.pair(verbs.QPConfig{MaxSends: 2})
+	a.post(verbs.SendWR{}, verbs.SendWR{})
+	a.moveTo(verbs.StateError)
+	a.moveTo(verbs.StateReset)
+	a.moveTo(verbs.StateInit)
+	r.connect(a, r.newEnd(r.b, verbs.QPConfig{}), nil)
+	a.post(verbs.SendWR{}, verbs.SendWR{})
+	a.sent(verbs.SendWR{}, verbs.StatusFlushed)
+	a.sent(verbs.SendWR{}, verbs.StatusFlushed)
+	r.is(errOf(a.qp.PostSend(verbs.SendWR{})), verbs.ErrQueueFull)
+}
+
+func testAllOrNone(r *rig) {
+	const depth = 200
+	a, b := r.pair(verbs.QPConfig{MaxSends: depth})
+	writes := make([]verbs.SendWR, depth)
+	for i := range writes {
+		writes[i] = a.request(verbs.OpWrite, b, 8)
+		writes[i].ID = uint64(i)
+	}
+	before := b.snapshot()
+	err := a.qp.PostSendAll(writes[0], verbs.SendWR{Op: verbs.OpRecv})
+	r.need(!r.target.Foreign || !errors.Is(err, errors.ErrUnsupported), "way to post a list whole")
+	r.is(err, verbs.ErrInvalid)
+	a.post(verbs.SendWR{ID: depth})
+	r.is(a.qp.PostSendAll(writes...), verbs.ErrQueueFull)
+	b.expectSend(0, 0)
+	a.sent(verbs.SendWR{ID: depth})
+	r.same("the memory after two refused lists", b.snapshot(), before)
+	r.ok(a.qp.PostSendAll(writes...))
+	for _, write := range writes {
+		a.sent(write)
+	}
+}
+
+func testNoReads(r *rig) {
+	a, b := r.ends(verbs.QPConfig{})
+	a.modify(func(q *verbs.QPAttr) { q.MaxReads = 0 })
+	r.connect(a, b, nil)
+	write := a.request(verbs.OpWrite, b, 8)
+	n, err := a.qp.PostSend(write, a.request(verbs.OpRead, b, 8))
+	r.is(err, verbs.ErrInvalid, "MaxReads")
+	equal(r, "the number of sends taken", n, 1)
+	a.sent(write)
+	if r.limits.Atomics {
+		r.is(errOf(a.qp.PostSend(a.request(verbs.OpFetchAdd, b, 8))), verbs.ErrInvalid, "MaxReads")
+	}
+	a.do(write)
 }

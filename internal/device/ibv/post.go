@@ -78,9 +78,8 @@ func (qp *queuePair) PostSend(wrs []rdma.SendWR) (int, error) {
 	if qp.c == nil {
 		return 0, errClosed("QP")
 	}
-	if err := rdma.CheckPost(qp.attr.State); err != nil {
-		return 0, err
-	}
+	allowed, invalid := rdma.CheckPost(wrs, &qp.attr)
+	wrs = wrs[:allowed]
 	if qp.caps.Type == rdma.UD || slices.ContainsFunc(wrs, isBind) {
 		qp.nic.handles.RLock()
 		defer qp.nic.handles.RUnlock()
@@ -104,7 +103,7 @@ func (qp *queuePair) PostSend(wrs []rdma.SendWR) (int, error) {
 	if fit < len(wrs) {
 		return fit, errSendsFull
 	}
-	return fit, nil
+	return fit, invalid
 }
 
 func refused(err error, wr *rdma.SendWR) error {

@@ -99,7 +99,15 @@ const (
 )
 
 // PostSend implements device.QP.
-func (q *qp) PostSend(wrs []rdma.SendWR) (int, error) {
+func (q *qp) PostSend(wrs []rdma.SendWR) (int, error) { return q.post(wrs, false) }
+
+// PostSendAll implements device.WholePoster.
+func (q *qp) PostSendAll(wrs []rdma.SendWR) error {
+	_, err := q.post(wrs, true)
+	return err
+}
+
+func (q *qp) post(wrs []rdma.SendWR, whole bool) (int, error) {
 	for i := range wrs {
 		if wr := &wrs[i]; wr.AH != nil {
 			wr.AH = &wr.AH.(*ah).route
@@ -113,6 +121,11 @@ func (q *qp) PostSend(wrs []rdma.SendWR) (int, error) {
 	d, s := q.device, &q.device.sender
 	d.lock()
 	defer d.unlock()
+	if whole {
+		if _, err := q.inner.Admit(wrs); err != nil {
+			return 0, err
+		}
+	}
 	now := d.now()
 	n, err := q.inner.PostSend(now, wrs)
 	if n == 0 {

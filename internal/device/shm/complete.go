@@ -215,7 +215,9 @@ func (qp *queuePair) completeSends() {
 		if !r.done {
 			return
 		}
-		if qp.completed++; r.flags&rdma.Unsignaled == 0 && !qp.report(r, rdma.StatusSuccess, nil) {
+		if qp.completed++; r.flags&rdma.Unsignaled != 0 {
+			qp.slots.Skip()
+		} else if !qp.report(r, rdma.StatusSuccess, nil) {
 			qp.fail(rdma.EventQPFatal, qp.sendCQ.queue.Err())
 			return
 		}
@@ -229,13 +231,12 @@ func (qp *queuePair) completeSends() {
 
 // report returns false if the CQ has overflowed.
 func (qp *queuePair) report(r *request, status rdma.Status, err error) bool {
-	cq := qp.sendCQ
-	c := cq.queue.Add(err != nil)
+	c := qp.slots.Complete(qp.sendCQ.queue, err != nil)
 	if c == nil {
 		return false
 	}
 	c.ID, c.Op, c.QPN, c.Length, c.Status, c.Err = r.id, r.op, qp.number, r.length, status, err
-	r.position = cq.taken + uint64(cq.queue.Len())
+	r.reported = true
 	return true
 }
 

@@ -13,7 +13,6 @@ import (
 type completionQueue struct {
 	device *Device
 	queue  *queues.CQ
-	taken  uint64 // completions that the program has collected
 	parked int
 	ready  chan struct{} // wakes one parked waiter, which wakes the next
 }
@@ -39,12 +38,6 @@ func (cq *completionQueue) wake() {
 	}
 }
 
-func (cq *completionQueue) take(out []rdma.Completion) (int, error) {
-	n, err := cq.queue.Poll(out)
-	cq.taken += uint64(n)
-	return n, err
-}
-
 func (cq *completionQueue) Poll(out []rdma.Completion) (int, error) {
 	d := cq.device
 	if !d.lockIfFree() {
@@ -57,7 +50,7 @@ func (cq *completionQueue) Poll(out []rdma.Completion) (int, error) {
 		d.poll()
 		d.handOver()
 	}
-	n, err := cq.take(out)
+	n, err := cq.queue.Poll(out)
 	d.unlock()
 	return n, err
 }
@@ -82,7 +75,7 @@ func (cq *completionQueue) Wait(ctx context.Context, out []rdma.Completion) (int
 		}
 		d.parked--
 	}
-	n, err := cq.take(out)
+	n, err := cq.queue.Poll(out)
 	if cq.queue.Ready() {
 		cq.wake()
 	}

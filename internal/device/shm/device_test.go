@@ -93,7 +93,7 @@ func TestCompletionsHoldTheirPlaceInTheSendQueue(t *testing.T) {
 	write := verbs.SendWR{Op: verbs.OpWrite, Inline: []byte{1}, Remote: must(b.pd.Alloc(1, allRights)).Remote()}
 	a.untilDirect(write)
 	n, err := a.qp.PostSend(write, write, write)
-	if wantError(t, err, verbs.ErrQueueFull, "collect"); n != 2 {
+	if wantError(t, err, verbs.ErrQueueFull, "polled"); n != 2 {
 		t.Fatalf("%d requests were taken, not 2", n)
 	}
 	a.next(a.sends)

@@ -83,7 +83,7 @@ func (qp *queuePair) observeEnd(index uint64, status rdma.Status) {
 
 func (qp *queuePair) endSample(index uint64, status rdma.Status) {
 	var c *rdma.Completion
-	if qp.requests.At(index).position != 0 {
+	if qp.requests.At(index).reported {
 		c = &rdma.Completion{Status: status}
 	}
 	if status == rdma.StatusSuccess { // a direct copy ends in the turn that it began in

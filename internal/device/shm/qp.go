@@ -8,6 +8,7 @@ import (
 
 	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/memory"
+	"github.com/farwire/farwire/internal/queues"
 	"github.com/farwire/farwire/internal/rdma"
 )
 
@@ -25,6 +26,7 @@ type queuePair struct {
 	shared         bool // recvQueue is an SRQ
 
 	attr     rdma.QPAttr
+	slots    queues.SendSlots
 	closed   bool
 	managed  bool      // connected by Dial or Accept, and the peer is yet to hear of its end
 	exchange *exchange // a Dial or Accept in progress
@@ -186,6 +188,7 @@ func (qp *queuePair) reset(why error) {
 	qp.sayGoodbye()
 	qp.stop(why)
 	qp.probe.Reset()
+	qp.slots.Reset()
 	qp.epoch++
 	qp.sender, qp.responder, qp.err, qp.flushed = sender{}, responder{}, nil, nil
 	qp.stalledSince = rdma.Never

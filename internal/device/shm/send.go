@@ -17,10 +17,7 @@ const (
 	contendedTurnBytes = 64 << 10
 )
 
-var (
-	errSendQueueFull = rdma.Errorf(rdma.ErrQueueFull, "the send queue is full; collect completions, or raise MaxSends")
-	errLocalRevoked  = rdma.Errorf(memory.ErrRevoked, "a local buffer was deregistered while its request was outstanding")
-)
+var errLocalRevoked = rdma.Errorf(memory.ErrRevoked, "a local buffer was deregistered while its request was outstanding")
 
 // request is an entry of a send queue.
 type request struct {
@@ -30,6 +27,7 @@ type request struct {
 	done        bool
 	placed      bool // its data has been copied directly
 	wantsPermit bool
+	reported    bool   // it made a completion
 	port        uint16 // of a datagram
 	destQPN     uint32
 	length, imm uint32
@@ -38,8 +36,7 @@ type request struct {
 	addr        uint64
 	buffers     memory.List
 	inline      []byte
-	err         error  // a fault in its local buffers
-	position    uint64 // in the CQ, counting from one; zero if it made no completion
+	err         error // a fault in its local buffers
 
 	swapAdd, compare uint64
 	bind             *rdma.Binding
@@ -78,21 +75,28 @@ type sender struct {
 	retries
 }
 
-func (qp *queuePair) PostSend(wrs []rdma.SendWR) (int, error) {
+func (qp *queuePair) PostSend(wrs []rdma.SendWR) (int, error) { return qp.post(wrs, false) }
+
+func (qp *queuePair) PostSendAll(wrs []rdma.SendWR) error {
+	_, err := qp.post(wrs, true)
+	return err
+}
+
+func (qp *queuePair) post(wrs []rdma.SendWR, whole bool) (int, error) {
 	d := qp.device
 	d.lock()
 	defer d.unlock()
-	if qp.attr.State < rdma.StateRTS {
-		if qp.closed {
-			return 0, errQPClosed
-		}
-		return 0, rdma.CheckPost(qp.attr.State)
+	if qp.closed {
+		return 0, errQPClosed
 	}
-	n := len(wrs)
-	if qp.room() < n {
-		d.work()
-		n = min(n, qp.room())
+	n, err := qp.slots.Admit(wrs, qp.caps.MaxSends, &qp.attr)
+	if err != nil && (whole || n == 0) {
+		return 0, err
 	}
+	for qp.requests.Head() < qp.completed {
+		qp.requests.Pop()
+	}
+	qp.slots.Take(n)
 	for i := range n {
 		qp.probe.Post(qp.requests.Tail(), &wrs[i])
 		qp.enqueue(&wrs[i])
@@ -102,26 +106,13 @@ func (qp *queuePair) PostSend(wrs []rdma.SendWR) (int, error) {
 	} else if qp.transmit(nil); qp.runnable {
 		d.handOver()
 	}
-	if n < len(wrs) {
-		return n, errSendQueueFull
-	}
-	return n, nil
-}
-
-// room returns how many requests the send queue can take. As on a NIC, a request
-// keeps its place until its completion is collected; most end during the post, and
-// a program that posts until the queue is full would otherwise overflow its CQ.
-func (qp *queuePair) room() int {
-	for qp.requests.Head() < qp.completed && qp.requests.Front().position <= qp.sendCQ.taken {
-		qp.requests.Pop()
-	}
-	return qp.caps.MaxSends - qp.requests.Len()
+	return n, err
 }
 
 func (qp *queuePair) enqueue(wr *rdma.SendWR) {
 	r := qp.requests.Push()
 	r.id, r.op, r.flags, r.length, r.imm, r.key, r.addr = wr.ID, wr.Op, wr.Flags, wr.Length, wr.Imm, wr.RKey, wr.RAddr
-	r.done, r.placed, r.wantsPermit, r.copied, r.position = false, false, false, 0, 0
+	r.done, r.placed, r.wantsPermit, r.reported, r.copied = false, false, false, false, 0
 	r.inline = append(r.inline[:0], wr.Inline...)
 	var need rdma.Access
 	switch {
