@@ -83,6 +83,9 @@ type Extent struct {
 	Closing  bool          `json:"closing,omitzero"` // no disk may create it any more
 	Sealed   bool          `json:"sealed,omitzero"`
 	Length   int           `json:"length,omitzero"` // in slots, once sealed
+	// Inferred says that the length came from the copies that answered, and not
+	// from the writer. No copy is cut to it, as a longer one may be right.
+	Inferred bool `json:"inferred,omitzero"`
 
 	revision int64
 }

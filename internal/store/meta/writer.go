@@ -68,7 +68,7 @@ func (w *Writer) Rotate(ctx context.Context, end slot.Place, replicas []slot.Dis
 		if v.Open != 0 && t.get(key(extents, v.Open), &e) && (e.ID == end.Extent() || !e.Sealed) {
 			// If a node has sealed it meanwhile, that length may include
 			// slots that were never acknowledged. They are cut off.
-			e.Sealed, e.Closing, e.Length = true, false, 0
+			e.Sealed, e.Closing, e.Length, e.Inferred = true, false, 0, false
 			if e.ID == end.Extent() {
 				e.Length = end.Slot()
 			}

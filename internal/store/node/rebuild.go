@@ -33,7 +33,7 @@ func (n *Node) sweep(ctx context.Context) (time.Duration, error) {
 		if size, _ := n.disk.Size(id); unwanted() {
 			n.noteLost(id, 0)
 			err = n.disk.Remove(ctx, id, unwanted)
-		} else if e.Sealed && size > int64(e.Length)*slot.Size {
+		} else if e.Sealed && !e.Inferred && size > int64(e.Length)*slot.Size {
 			err = n.disk.Settle(id, e.Length)
 		}
 		if err != nil {
@@ -136,7 +136,7 @@ func (n *Node) repair(ctx context.Context, e meta.Extent, pace pacer) (fetched i
 		fetched, err = n.mend(ctx, e, e.Length, pace)
 	}
 	if err == nil {
-		err = n.disk.Settle(e.ID, e.Length)
+		err = n.disk.Settle(e.ID, slot.PerExtent)
 	}
 	return fetched, n.unlessDropped(e.ID, err)
 }

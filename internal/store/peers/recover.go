@@ -23,10 +23,11 @@ func (c fencedCopy) has(i int) bool { return i < len(c.valid) && c.valid[i] }
 // Recover seals an extent without its writer, keeping all that was acknowledged.
 //
 // A write is acknowledged only when every copy has it, so fencing any one stops
-// the writer, and any intact copy holds all that matters. As a copy may have
-// rotted, it takes two, or one with no flaw, and keeps the longest prefix that
-// they hold between them. With salvage it makes do with any copy, and passes
-// over damage. Several callers may race: the first seal stands.
+// the writer. But a copy may have rotted, or its directory may have been put back
+// from a backup, which leaves no flaw. So it takes the word of two disks, and
+// keeps the longest prefix that they hold between them. With salvage it makes do
+// with what answers, and passes over damage. Several callers may race: the first
+// seal stands.
 func (p *Pool) Recover(ctx context.Context, id slot.ExtentID, salvage bool) error {
 	e, err := p.DB.ChangeExtent(ctx, id, func(e *meta.Extent) bool {
 		changed := !e.Sealed && !e.Closing
@@ -59,7 +60,7 @@ func (p *Pool) Recover(ctx context.Context, id slot.ExtentID, salvage bool) erro
 		if e.Sealed {
 			return false
 		}
-		e.Sealed, e.Closing, e.Length = true, false, length
+		e.Sealed, e.Closing, e.Length, e.Inferred = true, false, length, true
 		if length > 0 && len(replicas) > 0 {
 			// The other disks keep what they have, which counts once they have checked it.
 			e.Filling = slices.DeleteFunc(e.Replicas, func(d slot.DiskID) bool { return slices.Contains(replicas, d) })
@@ -75,29 +76,21 @@ func (p *Pool) fence(ctx context.Context, e meta.Extent, salvage bool) ([]fenced
 	all, failures := make([]fencedCopy, len(e.Replicas)), make([]error, len(e.Replicas))
 	Each(e.Replicas, func(i int, disk slot.DiskID) { all[i], failures[i] = p.fenceCopy(ctx, disk, e.ID) })
 	var copies []fencedCopy
-	missing, replaced := 0, 0
+	answers := 0
 	for i, err := range failures {
 		if err == nil {
 			copies = append(copies, all[i])
-		} else if Is(err, command.Missing) {
-			missing++
-		} else {
-			p.DB.View(func(s *meta.State) {
-				if s.Replaced(e.Replicas[i]) {
-					replaced++
-				}
-			})
+		}
+		if err == nil || Is(err, command.Missing) {
+			answers++
 		}
 	}
-	answers := len(copies) + missing
 	switch {
-	case len(copies) >= 2, answers == len(e.Replicas), salvage && answers > 0:
-	case len(copies) == 0 && (missing >= 2 || missing == 1 && 1+replaced == len(e.Replicas)): // it was never opened
-	case len(copies) == 1 && !slices.Contains(copies[0].valid, false):
-	case len(copies) == 1:
+	case salvage, len(copies) >= 2, answers == len(e.Replicas):
+	case answers < 2:
+		return nil, fmt.Errorf("%d of the %d disks of extent %d answer, and one alone may be out of date: %w", answers, len(e.Replicas), e.ID, errors.Join(failures...))
+	case len(copies) == 1 && slices.Contains(copies[0].valid, false):
 		return nil, fmt.Errorf("the only copy of extent %d that answers has flaws, so another is needed: %w", e.ID, errors.Join(failures...))
-	default:
-		return nil, fmt.Errorf("no copy of extent %d answers: %w", e.ID, errors.Join(failures...))
 	}
 	return copies, nil
 }

@@ -174,20 +174,54 @@ func TestTakeoverJoinsDamagedCopies(t *testing.T) {
 	})
 }
 
-func TestALoneCopyServesOnlyIfItIsFlawless(t *testing.T) {
-	simulate(t, 3, func(c *cluster) {
-		a := c.attach("a", volumeName)
-		a.write(0, 20)
-		a.kill()
-		c.kill(c.nodes[1])
-		c.kill(c.nodes[2])
-		lone := c.nodes[0].drive
-		lone.rot(lone.extents()[0], 19*slot.Size) // so it could pass for a torn write
-		_, err := c.newHost("b").attach(volumeName)
-		c.wantError(err, "has flaws, so another is needed")
+// cutShort makes a drive's first extent what it was some slots ago, as an old backup would.
+func (d *drive) cutShort(slots int) {
+	name := d.extents()[0]
+	d.set(func(d *drive) { d.names[name].data = d.names[name].data[:slots*slot.Size] })
+}
 
-		lone.rot(lone.extents()[0], 19*slot.Size) // undoes it
+// outdateTheOnlyRunningNode leaves node 0 with 10 of the 20 blocks that were acknowledged.
+func outdateTheOnlyRunningNode(c *cluster) *attached {
+	a := c.attach("a", volumeName)
+	a.write(0, 10)
+	a.write(10, 10)
+	a.kill()
+	for _, m := range c.nodes {
+		c.kill(m)
+	}
+	c.nodes[0].drive.cutShort(10)
+	c.start(c.nodes[0])
+	return a
+}
+
+func TestALoneCopyIsNoProof(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		a := outdateTheOnlyRunningNode(c)
+		_, err := c.newHost("b").attach(volumeName)
+		c.wantError(err, "--salvage")
+
+		c.start(c.nodes[1])
 		a.takeOver("c")
+	})
+}
+
+func TestALongerCopyIsNotCutToASalvagedLength(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		outdateTheOnlyRunningNode(c)
+		h := c.newHost("b")
+		h.config.Salvage = true
+		_, err := h.attach(volumeName)
+		c.must(err)
+		c.start(c.nodes[1])
+		c.start(c.nodes[2])
+		c.settle()
+		longer := c.nodes[1].drive
+		name := longer.extents()[0]
+		longer.set(func(d *drive) {
+			if held := len(d.names[name].data) / slot.Size; held != 20 {
+				c.Errorf("the longer copy has %d slots left of 20", held)
+			}
+		})
 	})
 }
 
@@ -278,38 +312,37 @@ func TestAttachingReadsTheIndexAndNotTheData(t *testing.T) {
 	})
 }
 
-func TestALoneCopyThatWasCutShortIsNotTrusted(t *testing.T) {
+func TestCopiesShorterThanACheckpointAreNotTrusted(t *testing.T) {
 	simulate(t, 3, func(c *cluster) {
 		a := c.attach("a", volumeName)
 		a.write(0, 20)
 		time.Sleep(10 * time.Second) // for a checkpoint
 		a.kill()
-		for _, m := range c.nodes {
+		c.kill(c.nodes[2])
+		for _, m := range c.nodes[:2] {
 			c.kill(m)
+			m.drive.cutShort(10)
+			c.start(m)
 		}
-		name := c.nodes[0].drive.extents()[0]
-		c.nodes[0].drive.set(func(d *drive) { d.names[name].data = d.names[name].data[:10*slot.Size] })
-		c.start(c.nodes[0])
 		_, err := c.newHost("b").attach(volumeName)
-		c.wantError(err, "slot 10 of extent 2 was acknowledged")
+		c.wantError(err, "was acknowledged")
 
-		c.start(c.nodes[1])
+		c.start(c.nodes[2])
 		time.Sleep(time.Second) // until it serves
 		a.takeOver("c")
 	})
 }
 
-func TestCopiesThatMissedATakeoverAreKept(t *testing.T) {
+func TestACopyThatMissedATakeoverIsKept(t *testing.T) {
 	simulate(t, 3, func(c *cluster) {
 		a := c.attach("a", volumeName)
 		a.write(0, 20)
 		a.kill()
-		c.kill(c.nodes[1])
 		c.kill(c.nodes[2])
-		a.takeOver("b").kill()
-		c.kill(c.nodes[0]) // the only copy that counted
-		c.start(c.nodes[1])
+		b := a.takeOver("b")
+		c.kill(c.nodes[0])
+		c.kill(c.nodes[1]) // the copies that counted
 		c.start(c.nodes[2])
-		a.takeOver("c")
+		b.verify()
 	})
 }
