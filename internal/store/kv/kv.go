@@ -43,6 +43,4 @@ type Store interface {
 	Grant(ctx context.Context, ttl time.Duration) (LeaseID, error)
 	Renew(ctx context.Context, lease LeaseID) error
 	Revoke(ctx context.Context, lease LeaseID) error
-	// Compact forgets history before a revision.
-	Compact(ctx context.Context, revision int64) error
 }

@@ -182,10 +182,3 @@ func (db *DB) update(ctx context.Context, body func(*tx) error) error {
 	defer cancel()
 	return db.Await(ctx, func(s *State) bool { return s.Revision >= revision })
 }
-
-// Compact has etcd forget its history before a revision.
-func (db *DB) Compact(ctx context.Context, revision int64) error {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
-	return db.store.Compact(ctx, revision)
-}

@@ -12,11 +12,8 @@ import (
 	"github.com/farwire/farwire/internal/store/slot"
 )
 
-// history is how many revisions etcd keeps at least, and half of the most.
-const history = 256
-
 // keeper looks after the cluster: it deletes the extents that nothing needs,
-// has the others copied where they are short, and compacts etcd.
+// and has the others copied where they are short.
 //
 // It acts on the running node with the lowest ID. That is no election: all it
 // does is safe for two to do at once, from copies of any age.
@@ -24,14 +21,12 @@ type keeper struct {
 	*Node
 	absent    map[slot.DiskID]time.Time
 	ownerless map[slot.ExtentID]time.Time // open extents, since they were first seen so
-	compacted int64
 }
 
 func newKeeper(n *Node) *keeper { return &keeper{Node: n} }
 
 // survey is what one pass has to do.
 type survey struct {
-	revision  int64
 	disks     map[slot.DiskID]meta.Disk
 	running   map[slot.DiskID]bool
 	gone      map[slot.DiskID]bool // away too long, or replaced
@@ -57,12 +52,6 @@ func (k *keeper) pass(ctx context.Context) (time.Duration, error) {
 			failure = cmp.Or(failure, err)
 		}
 	}
-	if v.revision > k.compacted+2*history {
-		if err := k.DB.Compact(ctx, v.revision-history); err != nil {
-			return 0, err
-		}
-		k.compacted = v.revision - history
-	}
 	for _, id := range v.unneeded {
 		if err := k.DB.DeleteExtent(ctx, id); err != nil {
 			return 0, err
@@ -84,7 +73,7 @@ func (k *keeper) pass(ctx context.Context) (time.Duration, error) {
 
 // survey returns nil on a node whose turn it is not.
 func (k *keeper) survey(s *meta.State) *survey {
-	v := &survey{revision: s.Revision, disks: maps.Clone(s.Disks), running: maps.Clone(s.Live), gone: map[slot.DiskID]bool{}}
+	v := &survey{disks: maps.Clone(s.Disks), running: maps.Clone(s.Live), gone: map[slot.DiskID]bool{}}
 	absent := map[slot.DiskID]time.Time{}
 	for id := range s.Disks {
 		if !s.Live[id] {

@@ -266,7 +266,3 @@ func (r remoteStore) Renew(ctx context.Context, id kv.LeaseID) error {
 func (r remoteStore) Revoke(ctx context.Context, id kv.LeaseID) error {
 	return r.ask(ctx, func() error { return r.store.Revoke(ctx, id) })
 }
-
-func (r remoteStore) Compact(ctx context.Context, revision int64) error {
-	return r.ask(ctx, func() error { return r.store.Compact(ctx, revision) })
-}

@@ -181,12 +181,3 @@ func (s *Store) Revoke(ctx context.Context, lease kv.LeaseID) error {
 	_, err := s.client.Revoke(ctx, clientv3.LeaseID(lease))
 	return s.explain(err)
 }
-
-// Compact implements kv.Store.
-func (s *Store) Compact(ctx context.Context, revision int64) error {
-	_, err := s.client.Compact(ctx, revision)
-	if errors.Is(err, rpctypes.ErrCompacted) {
-		return nil
-	}
-	return s.explain(err)
-}

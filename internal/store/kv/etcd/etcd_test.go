@@ -4,11 +4,13 @@ package etcd
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"os"
 	"path/filepath"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/internal/store/disk"
@@ -30,12 +32,12 @@ func must(t *testing.T, err error) {
 }
 
 // start returns two clusters in one etcd.
-func start(t *testing.T, quota int64) (ours, other *Store) {
+func start(t *testing.T, quota int64, history time.Duration) (ours, other *Store) {
 	dir, err := os.MkdirTemp("/tmp", "etcd") // short enough for a socket
 	must(t, err)
 	t.Cleanup(func() { os.RemoveAll(dir) })
 	socket := filepath.Join(dir, "socket")
-	server, err := Embed(t.Context(), filepath.Join(dir, "data"), socket, quota)
+	server, err := embedWith(t.Context(), filepath.Join(dir, "data"), socket, quota, history)
 	must(t, err)
 	t.Cleanup(server.Close)
 	connect := func(name string) *Store {
@@ -49,9 +51,12 @@ func start(t *testing.T, quota int64) (ours, other *Store) {
 
 func TestEtcdKeepsTheContract(t *testing.T) {
 	t.Parallel()
-	ours, other := start(t, 64<<20)
+	ours, other := start(t, 64<<20, time.Hour)
 	must(t, meta.Create(t.Context(), other))
-	kvtest.Contract(t, ours)
+	kvtest.Contract(t, ours, func(revision int64) {
+		_, err := ours.client.Compact(t.Context(), revision)
+		must(t, err)
+	})
 }
 
 // insist outlasts the timeouts of a loaded machine.
@@ -70,7 +75,7 @@ func TestSealsStayWithinASmallQuota(t *testing.T) {
 	t.Parallel()
 	const quota = 4 << 20
 	ctx, cancel := context.WithCancel(t.Context())
-	store, _ := start(t, quota)
+	store, _ := start(t, quota, 500*time.Millisecond)
 	insist(t, func() error { return meta.Create(ctx, store) })
 	db, err := meta.Open(ctx, store)
 	must(t, err)
@@ -102,7 +107,13 @@ func TestSealsStayWithinASmallQuota(t *testing.T) {
 		})
 	}
 	must(t, db.Await(ctx, func(s *meta.State) bool { return len(s.Extents) <= 20 }))
-	if err := store.Watch(ctx, 1, func([]kv.Item) { cancel() }); ctx.Err() != nil {
-		t.Errorf("the history was never compacted: %v", err)
-	}
+	insist(t, func() error {
+		watch, stop := context.WithCancel(ctx)
+		defer stop()
+		if _ = store.Watch(watch, 1, func([]kv.Item) { stop() }); watch.Err() == nil {
+			return nil
+		}
+		time.Sleep(time.Second)
+		return errors.New("the history was never compacted")
+	})
 }

@@ -13,11 +13,13 @@ import (
 type contract struct {
 	*testing.T
 	kv.Store
+	compact func(revision int64)
 }
 
 // Contract checks an empty store for all that package meta relies on.
-func Contract(t *testing.T, store kv.Store) {
-	c := contract{t, store}
+// compact has the store forget its history before a revision.
+func Contract(t *testing.T, store kv.Store, compact func(revision int64)) {
+	c := contract{t, store, compact}
 	c.commits()
 	c.watches()
 	c.leases()
@@ -87,8 +89,7 @@ func (c contract) watches() {
 	if err != nil || len(got) != 3 || got[0].Revision != both || got[1].Key != "x" || got[2].Key != "w" || got[2].Revision != deleted {
 		c.Fatalf("watched %+v, %v", got, err)
 	}
-	c.must(c.Compact(c.Context(), deleted))
-	c.must(c.Compact(c.Context(), both))
+	c.compact(deleted)
 	if got, err := c.watch(start, func(kv.Item) bool { return true }); err == nil {
 		c.Fatalf("a watch from before the compaction skipped to %+v", got)
 	}

@@ -158,10 +158,9 @@ func (m *Memory) Revoke(_ context.Context, id kv.LeaseID) error {
 	return nil
 }
 
-// Compact implements kv.Store.
-func (m *Memory) Compact(_ context.Context, revision int64) error {
+// Compact forgets history before a revision, as etcd does by itself.
+func (m *Memory) Compact(revision int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.history = m.history[max(len(m.history)-int(m.revision-revision)-1, 0):]
-	return nil
 }

@@ -6,5 +6,8 @@ import (
 )
 
 func TestMemoryKeepsTheContract(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) { Contract(t, NewMemory()) })
+	synctest.Test(t, func(t *testing.T) {
+		m := NewMemory()
+		Contract(t, m, m.Compact)
+	})
 }
