@@ -37,7 +37,8 @@ type Store interface {
 	// Commit makes all the writes if each key in seen still has that revision.
 	Commit(ctx context.Context, seen map[string]int64, writes []Write) (revision int64, ok bool, err error)
 	// Watch passes on every change after a revision, in order and never
-	// splitting a commit, until it fails or ctx ends.
+	// splitting a commit, until it fails or ctx ends. It fails, and never
+	// resumes, whenever the server may no longer be the one that was listed.
 	Watch(ctx context.Context, after int64, apply func([]Item)) error
 	// Grant makes a lease that lasts at least ttl from this call and from each Renew.
 	Grant(ctx context.Context, ttl time.Duration) (LeaseID, error)

@@ -2,119 +2,124 @@
 package etcd
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"strings"
 	"sync/atomic"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/status"
+	"google.golang.org/grpc/peer"
 
 	"github.com/farwire/farwire/internal/store/kv"
 )
 
 const listPage = 4096
 
-// Store is a kv.Store under one prefix of an etcd cluster.
+// Store is a kv.Store under one prefix of an etcd cluster. Every read is linearisable.
 type Store struct {
-	client *clientv3.Client
-	prefix string
-	// silence is what gRPC said of the last request that timed out, if none has
-	// succeeded since. etcd's client reports only the timeout.
-	silence atomic.Pointer[string]
+	members      *members
+	urls, prefix string
+	tls          *tls.Config
+	listed       atomic.Pointer[listing]
+}
+
+// listing is where the last List came from.
+type listing struct {
+	session  *session
+	revision int64
 }
 
 var _ kv.Store = (*Store)(nil)
 
 // Connect returns the store of the named cluster. It does not wait for etcd.
-func Connect(endpoints []string, config *tls.Config, cluster string) (*Store, error) {
-	// By default gRPC waits up to two minutes before it tries a member again.
-	retry := backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 2 * time.Second}
-	s := &Store{prefix: "/farstore/" + cluster + "/"}
-	var err error
-	s.client, err = clientv3.New(clientv3.Config{
-		Endpoints:            endpoints,
-		TLS:                  config,
-		DialKeepAliveTime:    10 * time.Second,
-		DialKeepAliveTimeout: 3 * time.Second,
-		Logger:               zap.NewNop(),
-		DialOptions: []grpc.DialOption{
-			grpc.WithConnectParams(grpc.ConnectParams{Backoff: retry, MinConnectTimeout: 5 * time.Second}),
-			grpc.WithChainUnaryInterceptor(s.noteSilence),
-		},
-	})
-	if err != nil {
-		return nil, fmt.Errorf("etcd at %s: %w", strings.Join(endpoints, ","), err)
+func Connect(endpoints []string, config *tls.Config, cluster string) (s *Store, err error) {
+	s = &Store{urls: strings.Join(endpoints, ","), prefix: "/farstore/" + cluster + "/", tls: config}
+	if s.members, err = dial(endpoints, config); err != nil {
+		return nil, s.explain(err)
 	}
 	return s, nil
 }
 
-func (s *Store) noteSilence(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
-	err := invoke(ctx, method, request, reply, conn, options...)
-	if err == nil {
-		s.silence.Store(nil)
-	} else if _, cause, known := strings.Cut(status.Convert(err).Message(), "connection error: "); known {
-		cause = strings.TrimPrefix(cause, "desc = ")
-		s.silence.Store(&cause)
-	}
-	return err
-}
-
 // Close ends the connections.
-func (s *Store) Close() error { return s.client.Close() }
+func (s *Store) Close() error { return s.members.close() }
 
 func (s *Store) explain(err error) error {
-	switch {
+	switch err = rpctypes.Error(err); {
 	case err == nil:
 		return nil
 	case errors.Is(err, rpctypes.ErrLeaseNotFound):
 		return kv.ErrLeaseGone
-	case errors.Is(err, context.DeadlineExceeded):
-		cause := "check that most of its members run, and the URLs and certificates"
-		if last := s.silence.Load(); last != nil {
-			cause = *last
-		}
-		err = fmt.Errorf("no answer (%w): %s", err, cause)
+	case errors.Is(err, rpctypes.ErrPermissionDenied):
+		err = fmt.Errorf("%w; the certificate's user needs a role with readwrite on the prefix %s", err, s.prefix)
+	case errors.Is(err, rpctypes.ErrNoSpace):
+		err = fmt.Errorf("%w; compact and defragment it, then run `etcdctl alarm disarm`", err)
 	}
-	return fmt.Errorf("etcd at %s: %w", strings.Join(s.client.Endpoints(), ","), err)
+	return fmt.Errorf("etcd at %s: %w", s.urls, err)
 }
 
 func (s *Store) item(pair *mvccpb.KeyValue) kv.Item {
-	return kv.Item{Key: string(pair.Key[len(s.prefix):]), Value: pair.Value, Revision: pair.ModRevision}
+	return kv.Item{Key: strings.TrimPrefix(string(pair.GetKey()), s.prefix), Value: pair.GetValue(), Revision: pair.GetModRevision()}
 }
+
+func (s *Store) key(name string) []byte { return []byte(s.prefix + name) }
+func (s *Store) end() []byte            { return []byte(clientv3.GetPrefixRangeEnd(s.prefix)) }
 
 // Get implements kv.Store.
 func (s *Store) Get(ctx context.Context, key string) (kv.Item, error) {
-	reply, err := s.client.Get(ctx, s.prefix+key)
+	reply, err := ask(ctx, s.members, func(ctx context.Context, m *member) (*pb.RangeResponse, error) {
+		return m.Range(ctx, &pb.RangeRequest{Key: s.key(key)})
+	})
 	if err != nil || len(reply.Kvs) == 0 {
 		return kv.Item{Key: key}, s.explain(err)
 	}
 	return s.item(reply.Kvs[0]), nil
 }
 
-// List implements kv.Store.
-func (s *Store) List(ctx context.Context) (items []kv.Item, revision int64, err error) {
-	end := clientv3.WithRange(clientv3.GetPrefixRangeEnd(s.prefix))
-	for from := s.prefix; ; {
-		reply, err := s.client.Get(ctx, from, end, clientv3.WithRev(revision), clientv3.WithLimit(listPage))
+// working returns a session whose member has just reached a quorum.
+func (s *Store) working(ctx context.Context) (*session, error) {
+	_, err := s.Get(ctx, "")
+	return s.members.session(), err
+}
+
+// List implements kv.Store. All its pages come from one session.
+func (s *Store) List(ctx context.Context) ([]kv.Item, int64, error) {
+	for {
+		from, err := s.working(ctx)
 		if err != nil {
-			return nil, 0, s.explain(err)
+			return nil, 0, err
 		}
-		if revision == 0 {
-			revision = reply.Header.Revision
+		items, revision, err := s.list(ctx, from)
+		if from.lasts.Err() != nil || absent(err) {
+			continue
 		}
+		if err == nil {
+			s.listed.Store(&listing{from, revision})
+		}
+		return items, revision, s.explain(err)
+	}
+}
+
+func (s *Store) list(ctx context.Context, from *session) (items []kv.Item, revision int64, err error) {
+	ctx, cancel := from.bind(ctx)
+	defer cancel()
+	for next := s.key(""); ; {
+		reply, err := from.Range(ctx, &pb.RangeRequest{Key: next, RangeEnd: s.end(), Revision: revision, Limit: listPage})
+		if err != nil {
+			return nil, 0, err
+		}
+		revision = cmp.Or(revision, reply.GetHeader().GetRevision())
 		for _, pair := range reply.Kvs {
-			items = append(items, s.item(pair))
-			from = string(pair.Key) + "\x00"
+			items, next = append(items, s.item(pair)), []byte(string(pair.Key)+"\x00")
 		}
 		if !reply.More {
 			return items, revision, nil
@@ -124,60 +129,127 @@ func (s *Store) List(ctx context.Context) (items []kv.Item, revision int64, err 
 
 // Commit implements kv.Store.
 func (s *Store) Commit(ctx context.Context, seen map[string]int64, writes []kv.Write) (int64, bool, error) {
-	var conditions []clientv3.Cmp
+	txn := new(pb.TxnRequest)
 	for key, revision := range seen {
-		conditions = append(conditions, clientv3.Compare(clientv3.ModRevision(s.prefix+key), "=", revision))
+		txn.Compare = append(txn.Compare, &pb.Compare{
+			Key: s.key(key), Target: pb.Compare_MOD, Result: pb.Compare_EQUAL, TargetUnion: &pb.Compare_ModRevision{ModRevision: revision},
+		})
 	}
-	var ops []clientv3.Op
 	for _, w := range writes {
+		op := new(pb.RequestOp)
 		if w.Value == nil {
-			ops = append(ops, clientv3.OpDelete(s.prefix+w.Key))
+			op.Request = &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: &pb.DeleteRangeRequest{Key: s.key(w.Key)}}
 		} else {
-			ops = append(ops, clientv3.OpPut(s.prefix+w.Key, string(w.Value), clientv3.WithLease(clientv3.LeaseID(w.Lease))))
+			op.Request = &pb.RequestOp_RequestPut{RequestPut: &pb.PutRequest{Key: s.key(w.Key), Value: w.Value, Lease: int64(w.Lease)}}
 		}
+		txn.Success = append(txn.Success, op)
 	}
-	reply, err := s.client.Txn(ctx).If(conditions...).Then(ops...).Commit()
-	if err != nil {
-		return 0, false, s.explain(err)
-	}
-	return reply.Header.Revision, reply.Succeeded, nil
+	reply, err := s.transact(ctx, txn)
+	return reply.GetHeader().GetRevision(), reply.GetSucceeded(), err
 }
 
-// Watch implements kv.Store.
-func (s *Store) Watch(ctx context.Context, after int64, apply func([]kv.Item)) error {
-	// A member cut off from its leader would otherwise stay silent for ever.
-	ctx, cancel := context.WithCancel(clientv3.WithRequireLeader(ctx))
+// transact sends writes again only if they are sure not to have been proposed.
+func (s *Store) transact(ctx context.Context, txn *pb.TxnRequest) (*pb.TxnResponse, error) {
+	if len(txn.Success) == 0 {
+		// etcd makes a transaction linearisable only if it has a read that is.
+		txn.Success = []*pb.RequestOp{{Request: &pb.RequestOp_RequestRange{RequestRange: &pb.RangeRequest{Key: s.key("")}}}}
+		reply, err := ask(ctx, s.members, func(ctx context.Context, m *member) (*pb.TxnResponse, error) { return m.Txn(ctx, txn) })
+		return reply, s.explain(err)
+	}
+	for {
+		var reached peer.Peer
+		reply, err := s.members.session().Txn(clientv3.WithRequireLeader(ctx), txn, grpc.Peer(&reached))
+		if refused := errors.Is(err, rpctypes.ErrGRPCNoLeader) || absent(err) && reached.Addr == nil; !refused {
+			if err != nil && ctx.Err() != nil {
+				err = s.members.silence(ctx.Err(), nil)
+			}
+			return reply, s.explain(err)
+		}
+		if _, err := s.working(ctx); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// Watch implements kv.Store. It lasts no longer than its session, which is
+// that of the List that gave the revision. etcd's own watcher would resume
+// unseen on a server that has been restored from a backup.
+func (s *Store) Watch(ctx context.Context, after int64, apply func([]kv.Item)) (err error) {
+	var on *session
+	if l := s.listed.Load(); l != nil && l.revision == after {
+		on = l.session
+	} else if on, err = s.working(ctx); err != nil {
+		return err
+	}
+	ctx, cancel := on.bind(ctx)
 	defer cancel()
-	for reply := range s.client.Watch(ctx, s.prefix, clientv3.WithPrefix(), clientv3.WithRev(after+1)) {
-		if err := reply.Err(); err != nil {
-			return s.explain(err)
-		}
-		items := make([]kv.Item, len(reply.Events))
-		for i, event := range reply.Events {
-			items[i] = s.item(event.Kv)
-		}
-		apply(items)
-	}
-	return s.explain(errors.New("the watch has ended"))
+	err = s.watch(ctx, on, after, apply)
+	return s.explain(cmp.Or(context.Cause(ctx), err))
 }
 
-// Grant implements kv.Store.
-func (s *Store) Grant(ctx context.Context, ttl time.Duration) (kv.LeaseID, error) {
-	reply, err := s.client.Grant(ctx, int64(math.Ceil(ttl.Seconds())))
+func (s *Store) watch(ctx context.Context, on *session, after int64, apply func([]kv.Item)) error {
+	stream, err := on.Watch(ctx)
 	if err != nil {
-		return 0, s.explain(err)
+		return err
 	}
-	return kv.LeaseID(reply.ID), nil
+	create := &pb.WatchCreateRequest{Key: s.key(""), RangeEnd: s.end(), StartRevision: after + 1}
+	if err := stream.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}); err != nil && !errors.Is(err, io.EOF) {
+		return err
+	}
+	for {
+		reply, err := stream.Recv()
+		switch {
+		case err != nil:
+			return err
+		case on.lasts.Err() != nil:
+			return errMoved
+		case reply.CompactRevision != 0:
+			return rpctypes.ErrCompacted
+		case reply.Canceled:
+			return fmt.Errorf("the watch was cancelled: %s", reply.CancelReason)
+		case reply.Created && reply.GetHeader().GetRevision() < after:
+			return rpctypes.ErrFutureRev
+		case len(reply.Events) > 0:
+			items := make([]kv.Item, len(reply.Events))
+			for i, event := range reply.Events {
+				items[i] = s.item(event.Kv)
+			}
+			apply(items)
+		}
+	}
+}
+
+// Grant implements kv.Store. If two members grant a lease, the spare one lapses.
+func (s *Store) Grant(ctx context.Context, ttl time.Duration) (kv.LeaseID, error) {
+	reply, err := ask(ctx, s.members, func(ctx context.Context, m *member) (*pb.LeaseGrantResponse, error) {
+		return m.LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: int64(math.Ceil(ttl.Seconds()))})
+	})
+	return kv.LeaseID(reply.GetID()), s.explain(err)
 }
 
 // Renew implements kv.Store.
 func (s *Store) Renew(ctx context.Context, lease kv.LeaseID) error {
-	_, err := s.client.KeepAliveOnce(ctx, clientv3.LeaseID(lease))
+	reply, err := ask(ctx, s.members, func(ctx context.Context, m *member) (*pb.LeaseKeepAliveResponse, error) {
+		stream, err := m.LeaseKeepAlive(ctx)
+		if err != nil {
+			return nil, err
+		}
+		// Recv has the cause of an io.EOF.
+		if err := stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(lease)}); err != nil && !errors.Is(err, io.EOF) {
+			return nil, err
+		}
+		return stream.Recv()
+	})
+	if err == nil && reply.TTL <= 0 {
+		return kv.ErrLeaseGone
+	}
 	return s.explain(err)
 }
 
 // Revoke implements kv.Store.
 func (s *Store) Revoke(ctx context.Context, lease kv.LeaseID) error {
-	_, err := s.client.Revoke(ctx, clientv3.LeaseID(lease))
+	_, err := ask(ctx, s.members, func(ctx context.Context, m *member) (*pb.LeaseRevokeResponse, error) {
+		return m.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: int64(lease)})
+	})
 	return s.explain(err)
 }

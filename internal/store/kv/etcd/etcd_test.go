@@ -31,11 +31,16 @@ func must(t *testing.T, err error) {
 	}
 }
 
-// start returns two clusters in one etcd.
-func start(t *testing.T, quota int64, history time.Duration) (ours, other *Store) {
+func shortDir(t *testing.T) string {
 	dir, err := os.MkdirTemp("/tmp", "etcd") // short enough for a socket
 	must(t, err)
 	t.Cleanup(func() { os.RemoveAll(dir) })
+	return dir
+}
+
+// start returns two clusters in one etcd.
+func start(t *testing.T, quota int64, history time.Duration) (ours, other *Store) {
+	dir := shortDir(t)
 	socket := filepath.Join(dir, "socket")
 	server, err := embedWith(t.Context(), filepath.Join(dir, "data"), socket, quota, history)
 	must(t, err)
@@ -54,7 +59,7 @@ func TestEtcdKeepsTheContract(t *testing.T) {
 	ours, other := start(t, 64<<20, time.Hour)
 	must(t, meta.Create(t.Context(), other))
 	kvtest.Contract(t, ours, func(revision int64) {
-		_, err := ours.client.Compact(t.Context(), revision)
+		_, err := ours.members.all[0].client.Compact(t.Context(), revision)
 		must(t, err)
 	})
 }
