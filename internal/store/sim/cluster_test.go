@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"flag"
 	"fmt"
+	"io"
 	"log/slog"
 	"strings"
 	"sync"
@@ -85,12 +86,12 @@ func simulateSeed(t *testing.T, seed uint64, nodes int, test func(*cluster)) {
 	synctest.Test(t, func(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		var log lockedBuffer
-		c := &cluster{T: t, dice: newDice(seed, 0), seed: seed, etcd: kvtest.NewMemory(), log: slog.New(slog.NewTextHandler(&log, nil))}
-		c.net = &network{dice: newDice(seed, 1), ctx: ctx, servers: map[string]*process{}, cuts: map[[2]string]time.Time{}}
+		c := &cluster{T: t, dice: newDice(seed, 0), seed: seed, etcd: kvtest.NewMemory(), log: slog.New(slog.NewTextHandler(io.MultiWriter(&log, replayed), nil))}
+		c.net = &network{dice: newDice(seed, 1), ctx: ctx, trace: replayed, servers: map[string]*process{}, cuts: map[[2]string]time.Time{}}
 		defer func() {
 			cancel()
 			c.running.Wait()
-			c.net.inFlight.Wait()
+			c.net.inFlight.Close()
 			if lines := strings.Split(log.String(), "\n"); t.Failed() {
 				t.Log(strings.Join(lines[max(len(lines)-60, 0):], "\n"))
 			}
@@ -137,14 +138,15 @@ func (c *cluster) connect(p *process) *meta.DB {
 }
 
 func (c *cluster) start(m *machine) {
-	p, ended := c.net.spawn(m.name), make(chan struct{})
+	p, ended, device := c.net.spawn(m.name), make(chan struct{}), m.drive
 	m.process, m.ended = p, ended
-	config := node.Config{Dir: mount{m.drive, p}, Back: p, Logger: c.log.With("on", m.name), RebuildAfter: rebuildAfter}
+	config := node.Config{Dir: mount{device, p}, Back: p, Logger: c.log.With("on", m.name), RebuildAfter: rebuildAfter}
 	if c.tune != nil {
 		c.tune(&config)
 	}
 	c.running.Go(func() {
 		defer close(ended)
+		defer p.kill()
 		if config.DB = c.connect(p); config.DB == nil {
 			return
 		}
@@ -157,6 +159,7 @@ func (c *cluster) start(m *machine) {
 			return
 		}
 		defer n.Close()
+		device.set(func(d *drive) { d.id = n.ID() })
 		p.handler = n
 		c.net.set(func(net *network) { net.servers[m.name] = p })
 		n.Run(p.ctx, meta.Disk{Name: m.name, Domain: m.domain, Front: m.name, Back: m.name})

@@ -5,15 +5,18 @@ import (
 	"io/fs"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
 	"time"
 
+	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/internal/store/disk"
+	"github.com/farwire/farwire/internal/store/slot"
 )
 
-const sector = 512
+const driveSize = 1 << 30
 
 // drive is a file system on a device. At a power cut each unsynced sector is
 // either old or new, a file has any length that it has had since its last sync
@@ -27,17 +30,18 @@ type drive struct {
 	size     int64
 	taken    int64 // by something other than the store
 	syncTime time.Duration
-	failSync bool
+	failSync bool  // the next one
 	read     int64 // bytes
-}
 
-type inode struct {
-	data, synced []byte
-	dirty        map[int]bool // sectors
+	id         slot.DiskID // once a node has opened it
+	syncFailed bool
+	misreads   int                    // how many reads in 100 fail
+	harmed     map[slot.ExtentID]bool // while they were open
+	backup     map[string]image
 }
 
 func newDrive(d *dice) *drive {
-	return &drive{dice: d, names: map[string]*inode{}, journal: []map[string]*inode{{}}, size: 1 << 30, syncTime: time.Millisecond}
+	return &drive{dice: d, names: map[string]*inode{}, journal: []map[string]*inode{{}}, size: driveSize, syncTime: time.Millisecond, harmed: map[slot.ExtentID]bool{}}
 }
 
 func (d *drive) set(change func(*drive)) {
@@ -46,38 +50,52 @@ func (d *drive) set(change func(*drive)) {
 	change(d)
 }
 
-func resize(b []byte, size int) []byte {
-	return append(b[:min(len(b), size)], make([]byte, max(size-len(b), 0))...)
-}
-
-func (f *inode) flush(size int, lands func() bool) {
-	f.synced = resize(f.synced, size)
-	for _, s := range slices.Sorted(maps.Keys(f.dirty)) {
-		if end := min((s+1)*sector, size, len(f.data)); s*sector < end && lands() {
-			copy(f.synced[s*sector:], f.data[s*sector:end])
-		}
-	}
-	clear(f.dirty)
-}
-
 func (d *drive) powerCut() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.names = maps.Clone(d.journal[d.n(len(d.journal))])
 	d.journal = []map[string]*inode{maps.Clone(d.names)}
-	for _, f := range d.names {
-		short, long := min(len(f.data), len(f.synced)), max(len(f.data), len(f.synced))
-		odds := []int{0, 90, 100}[d.n(3)]
-		f.flush([]int{short, long, short + d.n(long-short+1)}[d.n(3)], func() bool { return d.n(100) < odds })
-		f.data = slices.Clone(f.synced)
+	for _, name := range slices.Sorted(maps.Keys(d.names)) {
+		d.names[name].powerCut(d.dice)
 	}
+}
+
+// backUp copies the directory as it is at one instant.
+func (d *drive) backUp() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.backup = map[string]image{}
+	for name, f := range d.names {
+		d.backup[name] = f.data.clone()
+	}
+}
+
+// restore puts the backup in the directory's place. No node may be running.
+func (d *drive) restore() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.names = map[string]*inode{}
+	for name, old := range d.backup {
+		d.names[name] = &inode{data: old.clone(), synced: old.clone()}
+	}
+	d.journal = []map[string]*inode{maps.Clone(d.names)}
+}
+
+// extentOf returns zero for a file that is no extent.
+func extentOf(name string) slot.ExtentID {
+	digits, kind, _ := strings.Cut(name, ".")
+	if kind != "extent" && kind != "fenced" {
+		return 0
+	}
+	id, _ := strconv.ParseUint(digits, 10, 64)
+	return slot.ExtentID(id)
 }
 
 // extents returns the names of the extent files, in order.
 func (d *drive) extents() []string {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(d.names)), func(name string) bool { return !strings.HasPrefix(name, "0") })
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(d.names)), func(name string) bool { return extentOf(name) == 0 })
 }
 
 func (d *drive) extentBytes() (total int) {
@@ -86,7 +104,7 @@ func (d *drive) extentBytes() (total int) {
 	defer d.mu.Unlock()
 	for _, name := range names {
 		if f := d.names[name]; f != nil {
-			total += len(f.data)
+			total += f.data.size
 		}
 	}
 	return total
@@ -94,26 +112,36 @@ func (d *drive) extentBytes() (total int) {
 
 // rot flips a bit at an offset, or anywhere if that is negative.
 func (d *drive) rot(name string, offset int) {
+	d.spoil(name, offset, func(p *page, at int) { p.bytes[at] ^= 4 })
+}
+
+// lose makes a page unreadable until all of it is written again.
+func (d *drive) lose(name string, offset int) {
+	d.spoil(name, offset, func(p *page, _ int) { p.unreadable = true })
+}
+
+func (d *drive) spoil(name string, offset int, change func(p *page, at int)) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if f := d.names[name]; f != nil && len(f.data) > max(offset, 0) {
+	if f := d.names[name]; f != nil && f.data.size > max(offset, 0) {
 		if offset < 0 {
-			offset = d.n(len(f.data))
+			offset = d.n(f.data.size)
 		}
-		f.data[offset] ^= 4
-		if offset < len(f.synced) {
-			f.synced[offset] = f.data[offset]
+		change(f.data.edit(offset/pageSize), offset%pageSize)
+		if offset < f.synced.size {
+			change(f.synced.edit(offset/pageSize), offset%pageSize)
 		}
 	}
 }
 
-func (d *drive) freeLocked() int64 {
-	free := d.size - d.taken
+func (d *drive) usedLocked() (used int64) {
 	for _, f := range d.names {
-		free -= int64(len(f.data))
+		used += int64(f.data.size)
 	}
-	return max(free, 0)
+	return used
 }
+
+func (d *drive) freeLocked() int64 { return max(d.size-d.taken-d.usedLocked(), 0) }
 
 // mount is a drive as one process sees it.
 type mount struct {
@@ -143,7 +171,7 @@ func (m mount) List() (sizes map[string]int64, err error) {
 	sizes = map[string]int64{}
 	return sizes, m.do(func() error {
 		for name, f := range m.names {
-			sizes[name] = int64(len(f.data))
+			sizes[name] = int64(f.data.size)
 		}
 		return nil
 	})
@@ -153,7 +181,7 @@ func (m mount) Open(name string, create bool) (disk.File, error) {
 	h := handle{mount: m}
 	err := m.do(func() error {
 		if m.names[name] == nil && create {
-			m.names[name] = &inode{dirty: map[int]bool{}}
+			m.names[name] = new(inode)
 			m.journal = append(m.journal, maps.Clone(m.names))
 		}
 		if h.inode = m.names[name]; h.inode == nil {
@@ -185,22 +213,25 @@ func (m mount) Remove(name string) error {
 	})
 }
 
-func (m mount) sync(op func()) error {
+func (m mount) sync(op func(failed bool)) error {
 	var takes time.Duration
 	m.set(func(d *drive) { takes = d.syncTime })
 	time.Sleep(takes/2 + m.duration(takes))
 	return m.do(func() error {
-		if m.failSync {
-			m.failSync = false
+		if op(m.failSync); m.failSync {
+			m.failSync, m.syncFailed = false, true
 			return syscall.EIO
 		}
-		op()
 		return nil
 	})
 }
 
 func (m mount) Sync() error {
-	return m.sync(func() { m.journal = m.journal[len(m.journal)-1:] })
+	return m.sync(func(failed bool) {
+		if !failed {
+			m.journal = m.journal[len(m.journal)-1:]
+		}
+	})
 }
 
 func (m mount) Space() (total, free int64, err error) {
@@ -217,42 +248,45 @@ func (h handle) Read(parts [][]byte, offset int64, wait bool) (n int, err error)
 	if !wait && h.n(4) == 0 {
 		return 0, disk.ErrWouldWait
 	}
-	err = h.do(func() error {
-		for _, part := range parts {
-			n += copy(part, h.data[min(int(offset)+n, len(h.data)):])
+	err = h.do(func() (err error) {
+		if h.misreads > 0 && h.n(100) < h.misreads {
+			return syscall.EIO
+		}
+		for i := 0; i < len(parts) && err == nil; i++ {
+			var got int
+			got, err = h.data.read(parts[i], int(offset)+n)
+			n += got
 		}
 		h.read += int64(n)
-		return nil
+		return err
 	})
 	return n, err
 }
 
+// Write stores as much as there is room for.
 func (h handle) Write(parts [][]byte, offset int64) error {
 	return h.do(func() error {
-		start, end := int(offset), int(offset)
+		size := 0
 		for _, part := range parts {
-			end += len(part)
+			size += len(part)
 		}
-		if int64(end-len(h.data)) > h.freeLocked() {
+		all := call.Heap{}.Get(size)[:0]
+		defer call.Heap{}.Put(all)
+		for _, part := range parts {
+			all = append(all, part...)
+		}
+		room := max(int64(h.data.size)+h.freeLocked()-offset, 0)
+		if h.write(all[:min(int64(size), room)], int(offset)); room < int64(size) {
 			return syscall.ENOSPC
-		}
-		h.data = resize(h.data, max(end, len(h.data)))
-		for s := start / sector; s*sector < end; s++ {
-			h.dirty[s] = true
-		}
-		for _, part := range parts {
-			start += copy(h.data[start:], part)
 		}
 		return nil
 	})
 }
 
 func (h handle) Truncate(size int64) error {
-	return h.do(func() error { h.data = resize(h.data, int(size)); return nil })
+	return h.do(func() error { h.truncate(int(size)); return nil })
 }
 
-func (h handle) Sync() error {
-	return h.sync(func() { h.flush(len(h.data), func() bool { return true }) })
-}
+func (h handle) Sync() error { return h.sync(h.flush) }
 
 func (handle) Close() error { return nil }

@@ -4,8 +4,8 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
-	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/farwire/farwire/internal/store/call"
@@ -41,7 +41,10 @@ const (
 type network struct {
 	*dice
 	ctx      context.Context
-	inFlight sync.WaitGroup
+	inFlight wait.Crew
+	trace    *trace
+	// Calls that were begun by Start, and served by TryHandle.
+	started, quick atomic.Int64
 
 	mu      sync.Mutex
 	servers map[string]*process
@@ -64,17 +67,11 @@ func (n *network) set(change func(*network)) {
 	change(n)
 }
 
-// travel waits as a message would, for as long as there is no way through.
-func (n *network) travel(ctx context.Context, a, b string) error {
-	for delay := n.duration(latency); wait.For(ctx, delay); delay = 50 * time.Millisecond {
-		n.mu.Lock()
-		blocked := slices.ContainsFunc([][2]string{{a, b}, {a, ""}, {"", b}}, func(link [2]string) bool { return time.Now().Before(n.cuts[link]) })
-		n.mu.Unlock()
-		if !blocked {
-			return nil
-		}
-	}
-	return context.Cause(ctx)
+func (n *network) blocked(a, b string) bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	now := time.Now()
+	return now.Before(n.cuts[[2]string{a, b}]) || now.Before(n.cuts[[2]string{a, ""}]) || now.Before(n.cuts[[2]string{"", b}])
 }
 
 func (n *network) mishap() bool {
@@ -103,17 +100,23 @@ func (p *process) dead() bool { return p.ctx.Err() != nil }
 
 var errLost = errors.New("connection reset")
 
-// reach takes a message from p to a machine, or back.
+// reach takes a message from p to a machine, or back. It waits for as long as
+// there is no way through.
 func (p *process) reach(ctx context.Context, machine string) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(p.ctx, cancel)()
-	if err := p.net.travel(ctx, p.machine, machine); p.dead() {
-		return errDead
-	} else if err != nil {
-		return err
+	time.Sleep(p.net.duration(latency))
+	for ctx.Err() == nil && !p.dead() && p.net.blocked(p.machine, machine) {
+		select {
+		case <-time.After(50 * time.Millisecond):
+		case <-ctx.Done():
+		case <-p.ctx.Done():
+		}
 	}
-	if p.net.mishap() {
+	switch {
+	case p.dead():
+		return errDead
+	case ctx.Err() != nil:
+		return context.Cause(ctx)
+	case p.net.mishap():
 		return errLost
 	}
 	return nil
@@ -136,6 +139,28 @@ type client struct {
 
 func (client) Close() error { return nil }
 
+// Start implements call.Starter. It declines now and then, as a carrier does that would have to wait.
+func (c client) Start(ctx context.Context, x *call.Call, done func(answered bool)) bool {
+	if c.net.n(8) == 0 {
+		return false
+	}
+	c.net.started.Add(1)
+	c.net.inFlight.Go(func() { done(c.Do(ctx, x) == nil) })
+	return true
+}
+
+// far returns a call as its handler gets it, in memory that shares nothing with the caller's.
+func (c client) far(x *call.Call) *call.Call {
+	y := &call.Call{Command: append(c.Get(call.MaxCommand)[:0], x.Command...), Reply: c.Get(call.MaxCommand)[:0]}
+	if len(x.Out) > 0 {
+		y.Out = append(c.Get(len(x.Out))[:0], x.Out...)
+	}
+	if len(x.In) > 0 {
+		y.In = c.Get(len(x.In))
+	}
+	return y
+}
+
 func (c client) Do(ctx context.Context, x *call.Call) error {
 	n := c.net
 	if err := c.reach(ctx, c.to); err != nil {
@@ -151,18 +176,15 @@ func (c client) Do(ctx context.Context, x *call.Call) error {
 	if screen != nil && screen(c.machine, c.to, cmd) {
 		return errLost
 	}
-	sent := func() *call.Call {
-		return &call.Call{Command: slices.Clone(x.Command), Out: slices.Clone(x.Out), In: make([]byte, len(x.In))}
-	}
 	if n.mishap() {
-		again := sent()
+		again := c.far(x)
 		n.inFlight.Go(func() {
 			if wait.For(n.ctx, n.duration(20*time.Second)) {
 				_ = n.deliver(c.to, again)
 			}
 		})
 	}
-	remote, done := sent(), make(chan error, 1)
+	remote, done := c.far(x), make(chan error, 1)
 	n.garble(remote.Out)
 	n.inFlight.Go(func() { done <- n.deliver(c.to, remote) })
 	select {
@@ -175,6 +197,9 @@ func (c client) Do(ctx context.Context, x *call.Call) error {
 	}
 	x.Reply, x.In = append(x.Reply[:0], remote.Reply...), x.In[:copy(x.In, remote.In)]
 	n.garble(x.In)
+	for _, b := range [][]byte{remote.Command, remote.Reply, remote.Out, remote.In} {
+		c.Put(b)
+	}
 	return nil
 }
 
@@ -194,7 +219,12 @@ func (n *network) deliver(to string, c *call.Call) error {
 	server.serving.Add(1)
 	n.mu.Unlock()
 	defer server.serving.Done()
-	if server.handler.Handle(server.ctx, c); server.dead() {
+	if n.n(8) > 0 && call.Try(server.handler, c) {
+		n.quick.Add(1)
+	} else {
+		server.handler.Handle(server.ctx, c)
+	}
+	if n.trace.note("call", to, c.Command, c.Reply); server.dead() {
 		return errLost
 	}
 	return nil
@@ -211,6 +241,7 @@ func (r remoteStore) ask(ctx context.Context, request func() error) error {
 	if err := r.reach(ctx, etcdName); err != nil {
 		return err
 	}
+	r.net.trace.note("etcd", r.machine)
 	if err := request(); err != nil {
 		return err
 	}

@@ -177,7 +177,7 @@ func TestTakeoverJoinsDamagedCopies(t *testing.T) {
 // cutShort makes a drive's first extent what it was some slots ago, as an old backup would.
 func (d *drive) cutShort(slots int) {
 	name := d.extents()[0]
-	d.set(func(d *drive) { d.names[name].data = d.names[name].data[:slots*slot.Size] })
+	d.set(func(d *drive) { d.names[name].truncate(slots * slot.Size) })
 }
 
 // outdateTheOnlyRunningNode leaves node 0 with 10 of the 20 blocks that were acknowledged.
@@ -218,7 +218,7 @@ func TestALongerCopyIsNotCutToASalvagedLength(t *testing.T) {
 		longer := c.nodes[1].drive
 		name := longer.extents()[0]
 		longer.set(func(d *drive) {
-			if held := len(d.names[name].data) / slot.Size; held != 20 {
+			if held := d.names[name].data.size / slot.Size; held != 20 {
 				c.Errorf("the longer copy has %d slots left of 20", held)
 			}
 		})
