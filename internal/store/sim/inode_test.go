@@ -1,7 +1,9 @@
 package sim
 
 import (
+	"hash/crc32"
 	"slices"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/farwire/farwire/internal/store/slot"
@@ -19,6 +21,19 @@ type page struct {
 }
 
 var hole = new(page)
+
+// recent lets the copies of a slot share a page: fresh memory is most of what a write costs.
+var recent [1 << 10]atomic.Pointer[page]
+
+func pageOf(b *[pageSize]byte) *page {
+	last := &recent[int(crc32.ChecksumIEEE(b[:slot.TagSize]))&(len(recent)-1)]
+	p := last.Load()
+	if p == nil || p.bytes != *b {
+		p = &page{bytes: *b}
+		last.Store(p)
+	}
+	return p
+}
 
 // image is the content of a file. Its last page has zeroes beyond the size.
 type image struct {
@@ -68,7 +83,7 @@ func (f *inode) write(b []byte, offset int) {
 		i, at := offset/pageSize, offset%pageSize
 		n := min(len(b), pageSize-at)
 		if f.data.resize(max(f.data.size, offset+n)); n == pageSize {
-			f.data.pages[i] = &page{bytes: [pageSize]byte(b)}
+			f.data.pages[i] = pageOf((*[pageSize]byte)(b))
 		} else {
 			copy(f.data.edit(i).bytes[at:], b)
 		}

@@ -51,10 +51,11 @@ func (r *run) request(v *volume.Volume, d *dice, blind bool) {
 	if blind {
 		request.Op, first, count = block.Write, first&^1, 2
 	}
-	request.Offset, request.Length, request.Data = firstByte+int64(first)*cellSize, int64(count)*cellSize, make([]byte, count*cellSize)
+	request.Offset, request.Length, request.Data = firstByte+int64(first)*cellSize, int64(count)*cellSize, v.Get(count*cellSize)
+	defer v.Put(request.Data)
 	call := r.clock.Add(1)
-	if request.Op != block.Zero {
-		pattern(request.Data, uint64(call))
+	if pattern(request.Data, uint64(call)); request.Op == block.Zero {
+		clear(request.Data)
 	}
 	err := block.Do(v, request)
 	r.net.trace.note("request", v.Who, request.Data[:8])
