@@ -26,7 +26,7 @@ var hole = new(page)
 var recent [1 << 10]atomic.Pointer[page]
 
 func pageOf(b *[pageSize]byte) *page {
-	last := &recent[int(crc32.ChecksumIEEE(b[:slot.TagSize]))&(len(recent)-1)]
+	last := &recent[int(crc32.Checksum(b[:slot.TagSize], castagnoli))&(len(recent)-1)]
 	p := last.Load()
 	if p == nil || p.bytes != *b {
 		p = &page{bytes: *b}

@@ -1,9 +1,9 @@
 package sim
 
 import (
-	"fmt"
+	"bufio"
 	"hash/crc32"
-	"io"
+	"strconv"
 	"sync"
 	"time"
 )
@@ -11,8 +11,10 @@ import (
 // trace takes a line for each event of a run. A nil one drops them.
 type trace struct {
 	mu  sync.Mutex
-	out io.Writer
+	out *bufio.Writer
 }
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // replayed is nil unless this process runs one seed in an order that can be repeated.
 var replayed *trace
@@ -32,7 +34,13 @@ func (t *trace) note(event, machine string, contents ...[]byte) {
 	}
 	var sum uint32
 	for _, b := range contents {
-		sum = crc32.Update(sum, crc32.IEEETable, b)
+		sum = crc32.Update(sum, castagnoli, b)
 	}
-	fmt.Fprintln(t, time.Now().UnixMicro(), event, machine, sum)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	line := strconv.AppendInt(t.out.AvailableBuffer(), time.Now().UnixMicro(), 10)
+	for _, word := range []string{event, machine, strconv.FormatUint(uint64(sum), 16)} {
+		line = append(append(line, ' '), word...)
+	}
+	_, _ = t.out.Write(append(line, '\n')) // Flush reports it
 }
