@@ -147,3 +147,17 @@ func clientCommand(cmd *cobra.Command, run func(cmd *cobra.Command, c *client, a
 	}
 	return cmd
 }
+
+// record has the nodes store a change that a command has made, so that it
+// outlives etcd. Nodes that are stopped do so when they start.
+func (c *client) record(ctx context.Context, change error) error {
+	if change != nil {
+		return change
+	}
+	err := c.Record(ctx)
+	if errors.Is(err, peers.ErrUnwitnessed) {
+		c.logger.Info("done in etcd; the nodes will store it when they run")
+		return nil
+	}
+	return err
+}

@@ -68,7 +68,13 @@ it is started again after a few seconds. Other commands reach the cluster with
 	cmd.Flags().StringVar(&o.dir, "dir", os.Getenv("FARSTORE_DIR"), "`directory` for the whole cluster [$FARSTORE_DIR]")
 	cmd.Flags().StringArrayVar(&o.specs, "volume", nil, "`NAME:SIZE` of a volume to make if it is absent; may be repeated")
 	cmd.Flags().IntVar(&o.nodes, "nodes", 0, "how many nodes to run (default 3, or as many as last time)")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return o.run(cmd) }
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		err := o.run(cmd)
+		if errors.Is(err, meta.ErrBehind) || errors.Is(err, meta.ErrNoCluster) {
+			return fmt.Errorf("%w\nFor this cluster, that is `farstore recover --dir %s`", err, o.dir)
+		}
+		return err
+	}
 	return cmd
 }
 
@@ -129,6 +135,7 @@ func (o *devOptions) run(cmd *cobra.Command) error {
 	}
 	defer c.close()
 	c.DB.View(func(s *meta.State) { layout.Cluster = s.Cluster.ID })
+	go func() { cancel(c.DB.Await(ctx, func(*meta.State) bool { return false })) }()
 	if err := o.publish(dir, layout, where); err != nil {
 		return err
 	}
@@ -160,20 +167,17 @@ func (o *devOptions) inspect(dir disk.Dir) (layout devLayout, err error) {
 		return layout, cli.Usagef("%s has %d nodes, and cannot run with fewer", o.dir, layout.Nodes)
 	}
 	layout.Nodes = min(cmp.Or(o.nodes, layout.Nodes, devNodes), maxDevNodes)
-	for number := 1; number <= layout.Nodes; number++ {
-		path := filepath.Join(o.dir, nodeName(number), nodeData)
-		label, err := disk.ReadLabel(disk.Peek(path))
-		if err == nil && label.ID != 0 && label.Cluster != layout.Cluster {
-			err = fmt.Errorf("%w: it belongs to another cluster, %s; move it away", disk.ErrRefused, label.Cluster)
+	testimonies, err := testifyAll(o.dir)
+	for _, t := range testimonies {
+		if t.Label.Cluster != cmp.Or(layout.Cluster, t.Label.Cluster) {
+			return layout, fmt.Errorf("%w: a node's directory in %s belongs to another cluster, %s; move it away", disk.ErrRefused, o.dir, t.Label.Cluster)
 		}
-		if err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return layout, fmt.Errorf("directory %s: %w", path, err)
-		}
+		layout.Cluster = t.Label.Cluster
 	}
-	if _, err := os.Stat(filepath.Join(o.dir, "etcd")); layout.Cluster != "" && err != nil {
-		return layout, cli.Usagef("the cluster's metadata is gone: %w", err)
+	if _, absent := os.Stat(filepath.Join(o.dir, "etcd")); err == nil && layout.Cluster != "" && absent != nil {
+		return layout, cli.Usagef("the cluster's metadata is gone (%w); run `farstore recover --dir %s`", absent, o.dir)
 	}
-	return layout, nil
+	return layout, err
 }
 
 // fitsURL matches the paths that are short enough for a socket, and need no escaping.
@@ -235,7 +239,7 @@ func (o *devOptions) prepare(ctx context.Context, c *client, nodes *supervisor, 
 		var size int64
 		c.DB.View(func(s *meta.State) { size = s.Volumes[v.name].Size })
 		if size == 0 {
-			err = c.DB.CreateVolume(ctx, v.name, int64(v.size), min(count, defaultCopies))
+			err = c.record(ctx, c.DB.CreateVolume(ctx, v.name, int64(v.size), min(count, defaultCopies)))
 		} else if size != int64(v.size) {
 			c.logger.Warn("the volume exists, and keeps its size; see `farstore volume grow`", "volume", v.name, "size", cli.Size(size))
 		}

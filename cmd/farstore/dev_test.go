@@ -101,7 +101,7 @@ func TestAStoredClusterOfFormatOneOpens(t *testing.T) {
 func TestADevDirectoryThatIsNotOursIsRefused(t *testing.T) {
 	for _, c := range []struct{ file, text, want string }{
 		{devNote, `{"format":2}`, "upgrade farstore"},
-		{"node3/data/disk.json", `{"format":2}`, "upgrade farstore"},
+		{"node3/data/disk.json", `{"format":3}`, "upgrade farstore"},
 		{"node3/data/disk.json", `{"format":1,"cluster":"theirs","id":1}`, "another cluster"},
 	} {
 		dir := unpackFixture(t)

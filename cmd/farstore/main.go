@@ -27,7 +27,7 @@ status is 0 when done, 1 on failure, and 2 for wrong usage or input.`,
   farstore status --dir cluster`,
 	}
 	root.AddCommand(newDevCommand(), newNodeCommand(), newAttachCommand(), newVolumeCommand(),
-		newSnapshotCommand(), newStatusCommand(), newScrubCommand())
+		newSnapshotCommand(), newStatusCommand(), newScrubCommand(), newRecoverCommand())
 	blameInput(root)
 	return root
 }

@@ -6,17 +6,19 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net"
 	"os"
 	"os/signal"
 	"strconv"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/spf13/cobra"
 
 	"github.com/farwire/farwire/internal/cli"
+	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/internal/store/disk"
-	"github.com/farwire/farwire/internal/store/kv"
 	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/node"
 	"github.com/farwire/farwire/internal/store/wait"
@@ -58,6 +60,8 @@ func (f *careFlags) args() []string {
 		"--scrub-every", f.scrubEvery.String(), "--scrub-rate", f.scrubRate.String(),
 	}
 }
+
+const checkDirEvery = time.Second
 
 type nodeOptions struct {
 	etcd    *etcdFlags
@@ -172,62 +176,47 @@ func (o *nodeOptions) run(cmd *cobra.Command) error {
 		return err
 	}
 	defer dir.Close()
-	config.Dir = dir
-	if err := o.join(ctx, store, &config); err != nil {
+	host, _ := os.Hostname() // without one, paths alone are compared
+	config.Dir, config.Home = dir, meta.Home{Host: host, Path: dir.Path(), Mount: dir.Mount()}
+	attended, leave := context.WithCancelCause(ctx)
+	defer leave(nil)
+	go func() {
+		for wait.For(attended, checkDirEvery) {
+			if err := dir.Gone(); err != nil {
+				leave(err)
+			}
+		}
+	}()
+	err = node.Live(attended, config, store, func(h call.Handler) (meta.Disk, func(), error) { return o.serve(h, config.Logger) })
+	switch {
+	case errors.Is(err, disk.ErrRefused), errors.Is(err, disk.ErrFailed):
 		return fmt.Errorf("directory %s: %w", o.dir, err)
+	case err == nil && ctx.Err() == nil:
+		return context.Cause(attended)
 	}
-	defer config.DB.Close()
-	return o.serve(ctx, config)
+	return err
 }
 
-// join waits for etcd, which may start later than the node.
-func (o *nodeOptions) join(ctx context.Context, store kv.Store, config *node.Config) error {
-	label, err := disk.ReadLabel(config.Dir)
+// serve is a node.Listen.
+func (o *nodeOptions) serve(h call.Handler, logger *slog.Logger) (self meta.Disk, stop func(), err error) {
+	back, err := o.network.serve(backClass, o.backListen, h, logger)
 	if err != nil {
-		return err
+		return self, nil, err
 	}
-	for {
-		if err = nil; label.ID == 0 {
-			err = meta.Create(ctx, store)
-		}
-		if err == nil {
-			config.DB, err = meta.Open(ctx, store)
-		}
-		switch {
-		case errors.Is(err, meta.ErrNoCluster):
-			return fmt.Errorf("%w: it belongs to cluster %s, and etcd holds none; check --etcd, --cluster and --dir", disk.ErrRefused, label.Cluster)
-		case err == nil, errors.Is(err, meta.ErrUnreadable):
-			return err
-		case ctx.Err() == nil:
-			config.Logger.Warn("waiting for etcd", "cause", err)
-		}
-		if !wait.For(ctx, time.Second) {
-			return ctx.Err()
-		}
-	}
-}
-
-func (o *nodeOptions) serve(ctx context.Context, config node.Config) error {
-	n, err := node.Open(config)
+	front, err := o.network.serveFront(o.listen, h, logger)
 	if err != nil {
-		return fmt.Errorf("directory %s: %w", o.dir, err)
+		back.stop()
+		return self, nil, err
 	}
-	defer n.Close()
-	back, err := o.network.serve(backClass, o.backListen, n, config.Logger)
+	sources := []prometheus.Collector{collector(func(out samples) { out.gauge("healthy", "Zero, as the node waits for a recovery.", 0) })}
+	if n, running := h.(*node.Node); running {
+		sources = []prometheus.Collector{clusterMetrics(n.DB), nodeMetrics(n)}
+	}
+	stopMetrics, err := serveMetrics(*o.metrics, logger, sources...)
 	if err != nil {
-		return err
+		front.stop()
+		back.stop()
+		return self, nil, err
 	}
-	defer back.stop()
-	front, err := o.network.serveFront(o.listen, n, config.Logger)
-	if err != nil {
-		return err
-	}
-	defer front.stop()
-	stopMetrics, err := serveMetrics(*o.metrics, config.Logger, clusterMetrics(config.DB), nodeMetrics(n))
-	if err != nil {
-		return err
-	}
-	defer stopMetrics()
-	n.Run(ctx, o.record(front.address, back.address))
-	return nil
+	return o.record(front.address, back.address), func() { stopMetrics(); front.stop(); back.stop() }, nil
 }

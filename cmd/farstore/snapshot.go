@@ -21,7 +21,7 @@ func newSnapshotCommand() *cobra.Command {
 copied. The snapshot is served read-only under its full name.`,
 		Args: cobra.RangeArgs(1, 2),
 	}
-	remove := &cobra.Command{Use: "delete VOLUME@NAME", Short: "Delete a snapshot; its clones stay", Args: cobra.RangeArgs(1, 2)}
+	remove := &cobra.Command{Use: "delete VOLUME@NAME", Short: "Delete a snapshot that is not being served; its clones stay", Args: cobra.RangeArgs(1, 2)}
 	cmd.AddCommand(
 		clientCommand(create, func(cmd *cobra.Command, c *client, args []string) error {
 			return volume.Snapshot(cmd.Context(), c.volumeConfig(), strings.Join(args, "@"))
@@ -37,7 +37,7 @@ copied. The snapshot is served read-only under its full name.`,
 func deleteSnapshot(ctx context.Context, c *client, name string) error {
 	of, err := meta.SplitSnapshot(name)
 	if err == nil {
-		err = c.DB.DeleteSnapshot(ctx, name)
+		err = c.record(ctx, c.DB.DeleteSnapshot(ctx, name))
 	}
 	var owned bool
 	c.DB.View(func(s *meta.State) { _, owned = s.Owners[s.Volumes[of].ID] })

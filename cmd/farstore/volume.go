@@ -19,7 +19,7 @@ func newVolumeCommand() *cobra.Command {
 		newListCommand("volumes", func(s status.Cluster) any { return s.Volumes }, printVolumes),
 		clientCommand(&cobra.Command{Use: "delete NAME", Short: "Delete a volume that is not attached and has no snapshots", Args: cobra.ExactArgs(1)},
 			func(cmd *cobra.Command, c *client, args []string) error {
-				return c.DB.DeleteVolume(cmd.Context(), args[0])
+				return c.record(cmd.Context(), c.DB.DeleteVolume(cmd.Context(), args[0]))
 			}))
 	return cmd
 }
@@ -48,7 +48,7 @@ func newCreateCommand() *cobra.Command {
 	return clientCommand(cmd, func(cmd *cobra.Command, c *client, args []string) error {
 		name, size, err := nameAndSize(args)
 		if err == nil {
-			err = c.DB.CreateVolume(cmd.Context(), name, size, *copies)
+			err = c.record(cmd.Context(), c.DB.CreateVolume(cmd.Context(), name, size, *copies))
 		}
 		var domains int
 		c.DB.View(func(s *meta.State) { domains = s.Domains(func(meta.Disk) bool { return true }) })
@@ -66,7 +66,7 @@ func newGrowCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return c.DB.Grow(cmd.Context(), name, size)
+		return c.record(cmd.Context(), c.DB.Grow(cmd.Context(), name, size))
 	})
 }
 
@@ -76,7 +76,7 @@ func newCloneCommand() *cobra.Command {
 		if _, err := meta.SplitSnapshot(args[0]); err != nil {
 			return fmt.Errorf("%w; make one with `farstore snapshot create`", err)
 		}
-		return c.DB.Clone(cmd.Context(), args[0], args[1])
+		return c.record(cmd.Context(), c.DB.Clone(cmd.Context(), args[0], args[1]))
 	})
 }
 

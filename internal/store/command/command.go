@@ -18,14 +18,16 @@ type Op uint8
 
 // The operations.
 const (
-	Ping   Op = iota + 1 // touches no disk
-	Report               // replies with a Health, in JSON
-	Open                 // makes the extent of At
-	Append               // stores slots at At: their tags are Body, and their blocks the bulk data
-	Mend                 // likewise, for slots from another copy, even if the extent is fenced
-	Read                 // the spans in Body: their tags are the reply's Body, and their blocks the bulk data
-	Scan                 // like Read without the blocks; a slot that is not valid gets a tag of zeroes
-	Fence                // ends appends to the extent of At, and replies with Slots
+	Ping    Op = iota + 1 // touches no disk
+	Report                // replies with a Health, in JSON
+	Open                  // makes the extent of At
+	Append                // stores slots at At: their tags are Body, and their blocks the bulk data
+	Mend                  // likewise, for slots from another copy, even if the extent is fenced
+	Read                  // the spans in Body: their tags are the reply's Body, and their blocks the bulk data
+	Scan                  // like Read without the blocks; a slot that is not valid gets a tag of zeroes
+	Fence                 // ends appends to the extent of At, and replies with Slots
+	Witness               // stores the metadata as it is now, having made sure that etcd is not behind the disk
+	Testify               // to a node that waits for a recovery: the bulk data is its testimony, from byte At
 )
 
 // MaxForward is how many other disks a command can be passed on to.

@@ -33,9 +33,11 @@ type File interface {
 	Close() error
 }
 
-// OSDir is a Dir on a real file system, locked against other processes.
+// OSDir is a Dir on a real file system. It holds the directory open, and so
+// never writes beneath a mount point whose disk has gone.
 type OSDir struct {
 	path string
+	root *os.Root
 	dir  *os.File
 }
 
@@ -47,15 +49,15 @@ func Lock(path string) (*OSDir, error) {
 	if err := makeDurably(path); err != nil {
 		return nil, err
 	}
-	dir, err := os.Open(path)
+	d, err := Peek(path)
 	if err != nil {
 		return nil, err
 	}
-	if err := lock(dir); err != nil {
-		dir.Close()
+	if err := lock(d.dir); err != nil {
+		d.Close()
 		return nil, fmt.Errorf("directory %s: %w", path, err)
 	}
-	return &OSDir{path, dir}, nil
+	return d, nil
 }
 
 func makeDurably(path string) error {
@@ -79,22 +81,44 @@ func makeDurably(path string) error {
 	return parent.Sync()
 }
 
-// Peek returns a directory without making or locking it, for ReadLabel alone.
-func Peek(path string) Dir { return &OSDir{path: path} }
+// Peek opens a directory without making or locking it, to read until Close.
+func Peek(path string) (*OSDir, error) {
+	path, err := filepath.Abs(path)
+	if err != nil {
+		return nil, err
+	}
+	d := new(OSDir)
+	if d.path, err = filepath.EvalSymlinks(path); err != nil {
+		return nil, err
+	}
+	if d.root, err = os.OpenRoot(d.path); err != nil {
+		return nil, err
+	}
+	if d.dir, err = d.root.Open("."); err != nil {
+		d.root.Close()
+		return nil, err
+	}
+	return d, nil
+}
 
-// Close releases the lock.
-func (d *OSDir) Close() error { return d.dir.Close() }
+// Close releases the directory and its lock.
+func (d *OSDir) Close() error { return errors.Join(d.dir.Close(), d.root.Close()) }
 
 // List implements Dir.
 func (d *OSDir) List() (map[string]int64, error) {
-	entries, err := os.ReadDir(d.path)
+	dir, err := d.root.Open(".")
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
+	names, err := dir.Readdirnames(0)
 	if err != nil {
 		return nil, err
 	}
 	sizes := map[string]int64{}
-	for _, entry := range entries {
-		if info, err := entry.Info(); err == nil {
-			sizes[entry.Name()] = info.Size()
+	for _, name := range names {
+		if info, err := d.root.Lstat(name); err == nil {
+			sizes[name] = info.Size()
 		} else if !errors.Is(err, os.ErrNotExist) {
 			return nil, err
 		}
@@ -108,7 +132,7 @@ func (d *OSDir) Open(name string, create bool) (File, error) {
 	if create {
 		flags |= os.O_CREATE
 	}
-	f, err := os.OpenFile(filepath.Join(d.path, name), flags, 0o600)
+	f, err := d.root.OpenFile(name, flags, 0o600)
 	if err != nil {
 		return nil, err
 	}
@@ -116,12 +140,10 @@ func (d *OSDir) Open(name string, create bool) (File, error) {
 }
 
 // Rename implements Dir.
-func (d *OSDir) Rename(from, to string) error {
-	return os.Rename(filepath.Join(d.path, from), filepath.Join(d.path, to))
-}
+func (d *OSDir) Rename(from, to string) error { return d.root.Rename(from, to) }
 
 // Remove implements Dir.
-func (d *OSDir) Remove(name string) error { return os.Remove(filepath.Join(d.path, name)) }
+func (d *OSDir) Remove(name string) error { return d.root.Remove(name) }
 
 // Sync implements Dir.
 func (d *OSDir) Sync() error { return d.dir.Sync() }

@@ -17,6 +17,11 @@ func lock(dir *os.File) error {
 	return err
 }
 
+func sameFileSystem(a, b string) bool {
+	var first, second unix.Stat_t
+	return unix.Stat(a, &first) == nil && unix.Stat(b, &second) == nil && first.Dev == second.Dev
+}
+
 // Space implements Dir.
 func (d *OSDir) Space() (total, free int64, err error) {
 	var s unix.Statfs_t

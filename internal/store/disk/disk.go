@@ -74,33 +74,53 @@ func Open(dir Dir, cluster string, capacity int64) (*Disk, error) {
 		label = Label{Format: Format, Cluster: cluster, ID: slot.DiskID(rand.Uint64() | 1<<63)}
 		err = WriteNote(dir, labelName, label)
 	case label.Cluster != cluster:
-		err = fmt.Errorf("%w: it belongs to cluster %s, and etcd holds cluster %s; check --etcd and --dir", ErrRefused, label.Cluster, cluster)
+		err = fmt.Errorf("%w: it belongs to cluster %s, and etcd holds cluster %s; check --etcd and --dir, or give the nodes a --cluster that is not in use and run `farstore recover` there", ErrRefused, label.Cluster, cluster)
 	case label.Failure != "":
 		err = fmt.Errorf("%w (%s); replace the disk, or empty the directory", ErrFailed, label.Failure)
 	}
 	if err != nil {
 		return nil, err
 	}
-	d := &Disk{dir: dir, label: label, capacity: capacity, failed: make(chan struct{}), files: map[slot.ExtentID]*file{}, open: map[*file]bool{}}
+	d := &Disk{dir: dir, label: label, capacity: capacity, failed: make(chan struct{}), open: map[*file]bool{}}
 	d.settled.L = &d.mu
 	for i := range d.naming {
 		d.naming[i] = make(wait.Places, 1)
 	}
-	names, err := dir.List()
-	if err != nil {
+	if d.files, err = listExtents(dir); err != nil {
 		return nil, err
 	}
-	for name, size := range names {
-		digits, fenced := strings.CutSuffix(name, fencedSuffix)
-		id, err := strconv.ParseUint(strings.TrimSuffix(digits, openSuffix), 10, 64)
-		if err == nil && name == fileName(slot.ExtentID(id), fenced) {
-			d.files[slot.ExtentID(id)] = &file{name: name, size: size, fenced: fenced}
-			d.used += size
+	for _, f := range d.files {
+		d.used += f.size
+	}
+	if label.Format < Format { // its files stay as they are, and it gains a journal
+		d.label.Format = Format
+		if err := d.withRoom(func() error { return WriteNote(dir, labelName, d.label) }); err != nil {
+			return nil, err
 		}
 	}
 	d.KeepBallast()
 	// The last process may have died between changing a name and syncing it.
 	return d, dir.Sync()
+}
+
+func listExtents(dir Dir) (map[slot.ExtentID]*file, error) {
+	names, err := dir.List()
+	files := map[slot.ExtentID]*file{}
+	for name, size := range names {
+		digits, fenced := strings.CutSuffix(name, fencedSuffix)
+		id, err := strconv.ParseUint(strings.TrimSuffix(digits, openSuffix), 10, 64)
+		if err == nil && name == fileName(slot.ExtentID(id), fenced) {
+			files[slot.ExtentID(id)] = &file{name: name, size: size, fenced: fenced}
+		}
+	}
+	return files, err
+}
+
+// Written lists in order the extents of a directory that hold anything.
+func Written(dir Dir) ([]slot.ExtentID, error) {
+	files, err := listExtents(dir)
+	maps.DeleteFunc(files, func(_ slot.ExtentID, f *file) bool { return f.size == 0 })
+	return slices.Sorted(maps.Keys(files)), err
 }
 
 func fileName(id slot.ExtentID, fenced bool) string {

@@ -103,7 +103,7 @@ func TestFewFilesStayOpen(t *testing.T) {
 func TestADirectoryThatIsNotOursIsRefusedUntouched(t *testing.T) {
 	for _, c := range []struct{ name, text, want string }{
 		{labelName, `{"format":1,"cluster":"theirs","id":1}`, "belongs to cluster theirs"},
-		{labelName, `{"format":2,"id":"a new kind"}`, "upgrade farstore"},
+		{labelName, `{"format":3,"id":"a new kind"}`, "upgrade farstore"},
 		{labelName, `{"form`, "unexpected end"},
 		{labelName, `{}`, "is damaged"},
 		{"thesis.txt", "", "give the node an empty directory"},

@@ -9,7 +9,7 @@ import (
 )
 
 // Format is the version of a directory's layout, and of its slots.
-const Format = 1
+const Format = 2
 
 const (
 	labelName   = "disk.json"
@@ -43,10 +43,10 @@ func ReadLabel(dir Dir) (label Label, err error) {
 	}
 	switch err := ReadNote(dir, labelName, &label); {
 	case label.Format > Format:
-		return label, fmt.Errorf("%w: it has format %d, and this program knows only format %d; upgrade farstore", ErrRefused, label.Format, Format)
+		return label, fmt.Errorf("%w: it has format %d, and this program knows only up to format %d; upgrade farstore", ErrRefused, label.Format, Format)
 	case err != nil:
 		return label, fmt.Errorf("%w: %s: %w", ErrRefused, labelName, err)
-	case label.Format != Format || label.ID == 0:
+	case label.Format < 1 || label.ID == 0:
 		return label, fmt.Errorf("%w: %s is damaged", ErrRefused, labelName)
 	}
 	return label, nil

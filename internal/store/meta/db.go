@@ -1,8 +1,8 @@
 package meta
 
 import (
+	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"sync"
 	"time"
@@ -14,7 +14,7 @@ import (
 // Kinds of error, for errors.Is.
 var (
 	ErrUnreadable = errors.New("the metadata cannot be read")
-	ErrNoCluster  = errors.New("etcd holds no such cluster; start a node first, or check --etcd and --cluster")
+	ErrNoCluster  = errors.New("etcd holds no such cluster; start a node first, check --etcd and --cluster, or if etcd has lost its data run `farstore recover`")
 	ErrNotFound   = errors.New("does not exist")
 	ErrExists     = errors.New("exists already")
 	ErrInvalid    = errors.New("not allowed")
@@ -38,31 +38,23 @@ type DB struct {
 
 	mu      sync.RWMutex
 	state   *State
+	items   map[string]kv.Item // as etcd has them
 	changed chan struct{}
 	broken  error
-}
-
-// Create makes a cluster in the store, unless it has one.
-func Create(ctx context.Context, store kv.Store) error {
-	_, err := transact(ctx, store, func(t *tx) error {
-		if !t.get(clusterKey, new(Cluster)) {
-			t.put(clusterKey, Cluster{Format, rand.Text()})
-		}
-		return nil
-	})
-	return err
 }
 
 // Open loads the metadata and follows it until Close.
 func Open(ctx context.Context, store kv.Store) (*DB, error) {
 	// One key first, so that an etcd that is down is soon found out.
-	_, err := transact(ctx, store, func(t *tx) error {
-		if !t.get(clusterKey, new(Cluster)) {
-			return ErrNoCluster
-		}
-		return nil
-	})
-	db := &DB{store: store, stopped: make(chan struct{}), changed: make(chan struct{})}
+	cluster, err := readCluster(ctx, store)
+	switch {
+	case err != nil:
+	case cluster == Cluster{}:
+		err = ErrNoCluster
+	case cluster.Format == 1:
+		err = upgrade(ctx, store)
+	}
+	db := &DB{store: store, state: newState(), stopped: make(chan struct{}), changed: make(chan struct{})}
 	if err == nil {
 		err = db.load(ctx)
 	}
@@ -80,26 +72,42 @@ func (db *DB) Close() {
 	<-db.stopped
 }
 
-func (db *DB) load(ctx context.Context) error {
+func list(ctx context.Context, store kv.Store) ([]kv.Item, int64, error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	items, revision, err := db.store.List(ctx)
+	return store.List(ctx)
+}
+
+func decode(items []kv.Item, revision int64) (*State, map[string]kv.Item, error) {
+	state, byKey := newState(), make(map[string]kv.Item, len(items))
+	for _, item := range items {
+		if err := state.apply(item); err != nil {
+			return nil, nil, err
+		}
+		byKey[item.Key] = item
+	}
+	state.Revision = revision
+	return state, byKey, nil
+}
+
+// load replaces the copy, unless etcd has gone back since the last.
+func (db *DB) load(ctx context.Context) error {
+	items, revision, err := list(ctx, db.store)
 	if err != nil {
 		return err
 	}
-	state := newState()
-	for _, item := range items {
-		if err := state.apply(item); err != nil {
-			return err
-		}
-	}
-	state.Revision = revision
+	state, byKey, err := decode(items, revision)
 	db.mu.Lock()
+	if err == nil {
+		err = state.Cluster.succeeds(db.state.Cluster)
+	}
+	if cause := db.stepBackLocked(items, revision); err == nil && cause != "" {
+		db.mu.Unlock()
+		return db.halt(ctx, cause)
+	}
 	defer db.mu.Unlock()
-	if db.state != nil && (state.Cluster != db.state.Cluster || revision < db.state.Revision) {
-		db.broken = errors.Join(ErrUnreadable, errors.New("etcd has lost its data or gone back in time"))
-	} else {
-		db.state = state
+	if db.broken = cmp.Or(db.broken, err); db.broken == nil {
+		db.state, db.items = state, byKey
 	}
 	db.announceLocked()
 	return db.broken
@@ -107,10 +115,10 @@ func (db *DB) load(ctx context.Context) error {
 
 func (db *DB) follow(ctx context.Context) {
 	defer close(db.stopped)
-	for ctx.Err() == nil {
-		// Whatever ended the watch, compaction included, loading afresh cures it.
+	for ctx.Err() == nil && db.Err() == nil {
+		// A watch ends whenever etcd may have become another, so each is followed by a look at the whole.
 		_ = db.store.Watch(ctx, db.revision(), db.apply)
-		for wait.For(ctx, retryPause) && db.load(ctx) != nil {
+		for wait.For(ctx, retryPause) && db.Err() == nil && db.load(ctx) != nil {
 		}
 	}
 }
@@ -119,8 +127,15 @@ func (db *DB) apply(items []kv.Item) {
 	db.mu.Lock()
 	defer db.mu.Unlock()
 	for _, item := range items {
-		if db.broken == nil {
-			db.broken = db.state.apply(item)
+		if db.broken != nil {
+			break
+		}
+		known := db.state.Cluster
+		if db.broken = db.state.apply(item); db.broken == nil && item.Key == clusterKey {
+			db.broken = db.state.Cluster.succeeds(known)
+		}
+		if db.items[item.Key] = item; item.Value == nil {
+			delete(db.items, item.Key)
 		}
 	}
 	db.announceLocked()
@@ -169,16 +184,43 @@ func (db *DB) Await(ctx context.Context, test func(*State) bool) error {
 	}
 }
 
+var (
+	errSuperseded = errors.New("the cluster's own record has changed")
+	errNoChanges  = errors.New("etcd has stopped sending changes")
+)
+
 // update runs a transaction, and waits for the copy to show what it saw and did.
+// However late it arrives, it takes no effect once the cluster has been halted.
 func (db *DB) update(ctx context.Context, body func(*tx) error) error {
-	if err := db.Err(); err != nil {
-		return err
-	}
-	revision, err := transact(ctx, db.store, body)
+	db.mu.RLock()
+	known, before, err := db.items[clusterKey].Revision, db.state.Revision, db.broken
+	db.mu.RUnlock()
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, requestTimeout, errors.New("etcd has stopped sending changes"))
+	attempts, wrote := 0, false
+	revision, err := transact(ctx, db.store, func(t *tx) error {
+		if attempts++; attempts == 1 {
+			t.seen[clusterKey] = known
+		} else if t.get(clusterKey, new(Cluster)); t.seen[clusterKey] != known {
+			return errSuperseded
+		}
+		refusal := body(t)
+		wrote = len(t.writes) > 0
+		return refusal
+	})
+	if errors.Is(err, errSuperseded) {
+		return db.awaitBriefly(ctx, func(*State) bool { return false }) // the copy finds out how
+	} else if err != nil {
+		return err
+	} else if wrote && revision <= before {
+		return db.halt(ctx, wentBack(before, revision-1))
+	}
+	return db.awaitBriefly(ctx, func(s *State) bool { return s.Revision >= revision })
+}
+
+func (db *DB) awaitBriefly(ctx context.Context, test func(*State) bool) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, requestTimeout, errNoChanges)
 	defer cancel()
-	return db.Await(ctx, func(s *State) bool { return s.Revision >= revision })
+	return db.Await(ctx, test)
 }

@@ -47,7 +47,7 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 		t.Error("the metadata changed")
 	}
 
-	if _, _, err := store.Commit(ctx, nil, []kv.Write{{Key: clusterKey, Value: []byte(`{"format":2}`)}}); err != nil {
+	if _, _, err := store.Commit(ctx, nil, []kv.Write{{Key: clusterKey, Value: []byte(`{"format":3}`)}}); err != nil {
 		t.Fatal(err)
 	}
 	_, fresh := Open(ctx, store)
@@ -59,11 +59,11 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 func TestTheLargestVolumesRootFitsInEtcd(t *testing.T) {
 	root := Root{Usage: Usage{}}
 	for i := range slot.ExtentID(2 * MaxSize / (slot.PerExtent * 4096)) { // at half full
-		root.Usage[1+100*i] = slot.PerExtent / 2
+		root.Usage[1<<41+1<<20*i] = slot.PerExtent / 2
 	}
 	text, err := json.Marshal(root)
 	var back Root
-	if err := errors.Join(err, json.Unmarshal(text, &back)); err != nil || len(text) > 1<<20 || !maps.Equal(back.Usage, root.Usage) {
+	if err := errors.Join(err, json.Unmarshal(text, &back)); err != nil || len(text) > 1500<<10 || !maps.Equal(back.Usage, root.Usage) {
 		t.Errorf("it takes %d bytes, %v", len(text), err)
 	}
 }

@@ -13,12 +13,17 @@ import (
 )
 
 // Format is the version of the records.
-const Format = 1
+const Format = 2
 
-// Cluster tells one cluster from another.
+// Cluster tells one cluster from another. No transaction spans a change in it.
 type Cluster struct {
-	Format int    `json:"format"`
-	ID     string `json:"id"`
+	Format   int    `json:"format"`
+	ID       string `json:"id"`
+	Era      uint64 `json:"era,omitzero"`      // raised by each recovery
+	Upgraded uint64 `json:"upgraded,omitzero"` // the last ID given under format 1
+	Halted   string `json:"halted,omitzero"`   // how etcd was found to be behind
+	// Rewriting names a recovery in progress. The other records are then a mixture.
+	Rewriting string `json:"rewriting,omitzero"`
 }
 
 // Disk is a storage node and its directory.
@@ -31,6 +36,14 @@ type Disk struct {
 	Draining bool        `json:"draining,omitzero"`
 	Failure  string      `json:"failure,omitzero"` // why it was taken out
 	Scrubs   int         `json:"scrubs,omitzero"`  // how many have been asked for
+	Home     Home        `json:"home,omitzero"`
+}
+
+// Home is where a node's directory was found.
+type Home struct {
+	Host  string `json:"host"`
+	Path  string `json:"path"`
+	Mount string `json:"mount"` // of the file system that holds it
 }
 
 // Usable reports whether the disk may keep copies.

@@ -1,6 +1,7 @@
 package meta
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"strconv"
@@ -14,6 +15,7 @@ import (
 const (
 	clusterKey = "cluster"
 	counterKey = "counter"
+	removedKey = "removed" // written with every removal, so that a listing shows when the last one was
 
 	disks     = "disks"
 	live      = "live"
@@ -22,6 +24,9 @@ const (
 	roots     = "roots"
 	snapshots = "snapshots"
 	extents   = "extents"
+	marks     = "marks"
+	readers   = "readers"
+	stranded  = "stranded"
 )
 
 func key[N ~uint64](table string, id N) string {
@@ -34,6 +39,7 @@ func namedKey(table, name string) string { return table + "/" + name }
 // changed, so it may be kept; the maps may not.
 type State struct {
 	Revision  int64
+	Recorded  int64 // the last revision that nodes should store
 	Cluster   Cluster
 	Counter   uint64 // the last ID given to a volume or an extent
 	Disks     map[slot.DiskID]Disk
@@ -43,6 +49,9 @@ type State struct {
 	Roots     map[VolumeID]Root // one for every volume
 	Snapshots map[string]Snapshot
 	Extents   map[slot.ExtentID]Extent
+	Marks     map[slot.DiskID]Mark
+	Readers   map[string]Reader
+	Stranded  map[slot.DiskID]Disk // the nodes that wait for a recovery
 }
 
 func newState() *State {
@@ -50,6 +59,7 @@ func newState() *State {
 		Disks: map[slot.DiskID]Disk{}, Live: map[slot.DiskID]bool{},
 		Volumes: map[string]Volume{}, Owners: map[VolumeID]Owner{}, Roots: map[VolumeID]Root{},
 		Snapshots: map[string]Snapshot{}, Extents: map[slot.ExtentID]Extent{},
+		Marks: map[slot.DiskID]Mark{}, Readers: map[string]Reader{}, Stranded: map[slot.DiskID]Disk{},
 	}
 }
 
@@ -68,12 +78,27 @@ func (s *State) apply(item kv.Item) (err error) {
 	s.Revision = max(s.Revision, item.Revision)
 	table, name, _ := strings.Cut(item.Key, "/")
 	id, _ := strconv.ParseUint(name, 10, 64) // unused if it is a name
+	if table != marks && !leased(item.Key) {
+		s.Recorded = max(s.Recorded, item.Revision)
+	}
 	switch table {
 	case clusterKey:
-		err = json.Unmarshal(item.Value, &s.Cluster)
-		if err == nil && s.Cluster.Format != Format {
-			err = fmt.Errorf("it has format %d, and this program knows only format %d; upgrade farstore", s.Cluster.Format, Format)
+		if s.Cluster = (Cluster{}); item.Value != nil {
+			err = json.Unmarshal(item.Value, &s.Cluster)
 		}
+		if s.Cluster.Format > Format {
+			err = fmt.Errorf("it has format %d, and this program knows only up to format %d; upgrade farstore", s.Cluster.Format, Format)
+		}
+	case marks:
+		err = set(s.Marks, slot.DiskID(id), item.Value)
+		if m, ok := s.Marks[slot.DiskID(id)]; ok {
+			m.revision = item.Revision
+			s.Marks[slot.DiskID(id)] = m
+		}
+	case readers:
+		err = set(s.Readers, name, item.Value)
+	case stranded:
+		err = set(s.Stranded, slot.DiskID(id), item.Value)
 	case counterKey:
 		err = json.Unmarshal(item.Value, &s.Counter)
 	case disks:
@@ -157,6 +182,9 @@ func (s *State) Domains(pass func(Disk) bool) int {
 	}
 	return len(domains)
 }
+
+// DiskName returns what people call a disk.
+func (s *State) DiskName(id slot.DiskID) string { return cmp.Or(s.Disks[id].Name, id.String()) }
 
 // Replaced reports whether another disk now runs under the name of this one.
 func (s *State) Replaced(id slot.DiskID) bool {

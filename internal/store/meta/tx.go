@@ -4,6 +4,8 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"slices"
+	"time"
 
 	"github.com/farwire/farwire/internal/store/kv"
 )
@@ -50,13 +52,28 @@ func (t *tx) putLeased(key string, record any, lease kv.LeaseID) {
 }
 
 // remove deletes a key, which must exist.
-func (t *tx) remove(key string) { t.writes = append(t.writes, kv.Write{Key: key}) }
+func (t *tx) remove(key string) {
+	if !slices.ContainsFunc(t.writes, func(w kv.Write) bool { return w.Key == removedKey }) {
+		t.put(removedKey, true)
+	}
+	t.writes = append(t.writes, kv.Write{Key: key})
+}
 
 func (t *tx) nextID() uint64 {
 	var counter uint64
 	t.get(counterKey, &counter)
-	t.put(counterKey, counter+1)
-	return counter + 1
+	counter = after(counter)
+	t.put(counterKey, counter)
+	return counter
+}
+
+// lastClockID leaves room in a place for the IDs after a clock that is far ahead.
+const lastClockID = 1 << 42
+
+// after returns the next ID. IDs follow the clock in milliseconds, so that a
+// counter which has gone back still gives none twice.
+func after(last uint64) uint64 {
+	return max(last+1, uint64(min(max(time.Now().UnixMilli(), 0), lastClockID)))
 }
 
 // transact runs body until it has seen one moment, and returns the revision

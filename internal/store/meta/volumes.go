@@ -110,15 +110,36 @@ func (db *DB) Grow(ctx context.Context, name string, size int64) error {
 	})
 }
 
-// awaitFree gives a volume's writer, if it is dead or leaving, time to go.
-func (db *DB) awaitFree(ctx context.Context, name string) {
+// awaitLeases gives processes that are dead or leaving time to go.
+func (db *DB) awaitLeases(ctx context.Context, gone func(*State) bool) {
 	ctx, cancel := context.WithTimeout(ctx, 2*LeaseTime)
 	defer cancel()
-	// The transaction that follows reports a writer that has stayed.
-	_ = db.Await(ctx, func(s *State) bool {
+	_ = db.Await(ctx, gone) // the transaction that follows reports one that has stayed
+}
+
+func (db *DB) awaitFree(ctx context.Context, name string) {
+	db.awaitLeases(ctx, func(s *State) bool {
 		_, owned := s.Owners[s.Volumes[name].ID]
 		return !owned
 	})
+}
+
+// touchVolume goes with every new snapshot or reader, for vetDependants.
+func (t *tx) touchVolume(name string) error {
+	v, err := t.volume(name)
+	t.put(namedKey(volumes, name), v)
+	return err
+}
+
+// vetDependants lets a transaction depend on a volume's snapshots and their
+// readers, which it cannot list: none is added without a change to the volume.
+func (db *DB) vetDependants(t *tx, volume string, vet func(*State) error) (err error) {
+	t.get(namedKey(volumes, volume), new(Volume))
+	if err := db.awaitBriefly(t.ctx, func(s *State) bool { return s.Revision >= t.seen[namedKey(volumes, volume)] }); err != nil {
+		return err
+	}
+	db.View(func(s *State) { err = vet(s) })
+	return err
 }
 
 func inUse(name string, owner Owner) error {
@@ -127,13 +148,15 @@ func inUse(name string, owner Owner) error {
 
 // DeleteVolume removes a volume that has no writer and no snapshots.
 func (db *DB) DeleteVolume(ctx context.Context, name string) (err error) {
-	db.View(func(s *State) {
+	noSnapshots := func(s *State) error {
 		for _, snapshot := range s.Snapshots {
 			if snapshot.Volume == s.Volumes[name].ID {
-				err = fmt.Errorf("volume %q has snapshots, such as %s; delete them first", name, snapshot.Name)
+				return fmt.Errorf("volume %q has snapshots, such as %s; delete them first", name, snapshot.Name)
 			}
 		}
-	})
+		return nil
+	}
+	db.View(func(s *State) { err = noSnapshots(s) })
 	if err != nil {
 		return err
 	}
@@ -148,7 +171,7 @@ func (db *DB) DeleteVolume(ctx context.Context, name string) (err error) {
 		}
 		t.remove(namedKey(volumes, name))
 		t.remove(key(roots, v.ID))
-		return nil
+		return db.vetDependants(t, name, noSnapshots)
 	})
 }
 
@@ -167,15 +190,6 @@ func (db *DB) AskSnapshot(ctx context.Context, name string) error {
 			return fmt.Errorf("snapshot %q %w", name, ErrExists)
 		}
 		t.put(namedKey(snapshots, name), Snapshot{Name: name, Volume: v.ID, Size: v.Size, Copies: v.Copies, Created: time.Now().UnixNano()})
-		return nil
-	})
-}
-
-// DeleteSnapshot removes a snapshot. Its clones do not need it.
-func (db *DB) DeleteSnapshot(ctx context.Context, name string) error {
-	return db.update(ctx, func(t *tx) error {
-		_, err := t.snapshot(name)
-		t.remove(namedKey(snapshots, name))
-		return err
+		return t.touchVolume(volume)
 	})
 }

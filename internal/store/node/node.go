@@ -5,6 +5,7 @@ package node
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"sync"
@@ -40,7 +41,8 @@ const (
 type Config struct {
 	Dir      disk.Dir
 	Capacity int64 // zero means the whole file system
-	DB       *meta.DB
+	Home     meta.Home
+	DB       *meta.DB // Live sets it
 	Back     call.Network
 	Logger   *slog.Logger
 
@@ -54,6 +56,7 @@ type Config struct {
 type Node struct {
 	Config
 	disk       *disk.Disk
+	witness    *witness
 	pool       *peers.Pool
 	forwarders wait.Crew
 
@@ -65,25 +68,55 @@ type Node struct {
 	scrubFailure string
 }
 
-// Open takes the directory. The node serves calls from then until Close.
-func Open(c Config) (*Node, error) {
+func (c *Config) setDefaults() {
 	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
 	c.RebuildAfter, c.RebuildRate = cmp.Or(c.RebuildAfter, DefaultRebuildAfter), cmp.Or(c.RebuildRate, DefaultRebuildRate)
 	c.ScrubEvery, c.ScrubRate = cmp.Or(c.ScrubEvery, DefaultScrubEvery), cmp.Or(c.ScrubRate, DefaultScrubRate)
+}
+
+// checkMounted refuses an empty directory that is only the mount point of an absent disk.
+func (c *Config) checkMounted() (err error) {
+	c.DB.View(func(s *meta.State) {
+		for _, d := range s.Disks {
+			if was := d.Home; was.Host == c.Home.Host && was.Path == c.Home.Path && len(was.Mount) > len(c.Home.Mount) {
+				err = fmt.Errorf("%w: it is empty, and nothing is mounted at %s, where node %s had its disk; mount the disk, or choose another directory", disk.ErrRefused, was.Mount, d.Name)
+			}
+		}
+	})
+	return err
+}
+
+// Open takes the directory, unless etcd is behind it. The node serves calls from then until Close.
+func Open(ctx context.Context, c Config) (*Node, error) {
+	c.setDefaults()
+	t, err := Testify(c.Dir)
+	if err == nil && t.Label.ID == 0 {
+		err = c.checkMounted()
+	}
+	if err != nil {
+		return nil, err
+	}
+	_, position, err := t.Decode()
+	if err != nil {
+		return nil, err
+	}
 	var cluster string
-	var counter uint64
-	c.DB.View(func(s *meta.State) { cluster, counter = s.Cluster.ID, s.Counter })
+	c.DB.View(func(s *meta.State) { cluster = s.Cluster.ID })
 	d, err := disk.Open(c.Dir, cluster, c.Capacity)
 	if err != nil {
 		return nil, err
 	}
-	if held := d.Extents(); len(held) > 0 && uint64(held[len(held)-1]) > counter {
-		return nil, fmt.Errorf("%w: it holds extent %d, which etcd has yet to give out; etcd has lost data or was restored from a backup", disk.ErrRefused, held[len(held)-1])
-	}
 	if record, _ := c.DB.Disk(d.ID()); record.Failure != "" {
 		return nil, fmt.Errorf("%s; replace the disk, or empty the directory", record.Failure)
 	}
-	return &Node{Config: c, disk: d, pool: peers.Back(c.DB, c.Back), lost: map[slot.ExtentID]int{}}, nil
+	n := &Node{Config: c, disk: d, lost: map[slot.ExtentID]int{}}
+	n.witness = &witness{node: n, turn: make(wait.Places, 1), position: position, journal: d.Journal(t.generation)}
+	// A disk too full for its catalog has still been found level with etcd.
+	if err := n.witness.now(ctx); err != nil && !errors.Is(err, disk.ErrFull) {
+		return nil, unlessFinal(err)
+	}
+	n.pool = peers.Back(c.DB, c.Back)
+	return n, nil
 }
 
 // ID returns the ID of the node's disk.
@@ -97,21 +130,28 @@ func (n *Node) Close() {
 }
 
 // Run registers the node under the name, domain and addresses in self, and
-// does its background work until ctx ends.
-func (n *Node) Run(ctx context.Context, self meta.Disk) {
-	self.ID = n.ID()
+// does its background work until ctx ends or the metadata fails it.
+func (n *Node) Run(ctx context.Context, self meta.Disk) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	go func() {
+		_ = n.DB.Await(ctx, func(*meta.State) bool { return false })
+		cancel()
+	}()
+	self.ID, self.Home = n.ID(), n.Home
 	var lease *meta.Lease
 	if !n.persist(ctx, "cannot register", func() (err error) {
 		lease, err = n.DB.Register(ctx, self)
 		return err
 	}) {
-		return
+		return n.DB.Err()
 	}
 	defer lease.Release(context.WithoutCancel(ctx))
 	n.Logger.Info("node is up", "name", self.Name, "disk", self.ID, "address", self.Front)
 
 	var chores sync.WaitGroup
-	chores.Go(func() { n.onChange(ctx, "cannot delete an extent", n.sweep) })
+	chores.Go(func() { n.onChange(ctx, "cannot store the catalog", n.witness.pass) })
+	chores.Go(func() { n.onChange(ctx, "cannot delete an extent", newSweeper(n).pass) })
 	chores.Go(func() { n.onChange(ctx, "cannot rebuild yet", n.rebuild) })
 	chores.Go(func() { n.onChange(ctx, "cannot scrub yet", newScrubber(n).pass) })
 	chores.Go(func() { n.onChange(ctx, "cannot look after the cluster", newKeeper(n).pass) })
@@ -124,6 +164,7 @@ func (n *Node) Run(ctx context.Context, self meta.Disk) {
 	case <-ctx.Done():
 	}
 	chores.Wait()
+	return n.DB.Err()
 }
 
 // persist tries until it succeeds or ctx ends, and reports which.

@@ -16,33 +16,6 @@ import (
 	"github.com/farwire/farwire/internal/store/wait"
 )
 
-// sweep deletes the extents that are no longer this disk's, and cuts the rest
-// to their sealed lengths.
-func (n *Node) sweep(ctx context.Context) (time.Duration, error) {
-	if n.disk.Err() != nil {
-		return 0, nil
-	}
-	defer n.disk.KeepBallast()
-	for _, id := range n.disk.Extents() {
-		unwanted := func() (unwanted bool) {
-			n.DB.View(func(s *meta.State) { unwanted = uint64(id) <= s.Counter && !s.Extents[id].On(n.ID()) })
-			return unwanted && n.DB.Err() == nil
-		}
-		var err error
-		e, _ := n.DB.Extent(id)
-		if size, _ := n.disk.Size(id); unwanted() {
-			n.noteLost(id, 0)
-			err = n.disk.Remove(ctx, id, unwanted)
-		} else if e.Sealed && !e.Inferred && size > int64(e.Length)*slot.Size {
-			err = n.disk.Settle(id, e.Length)
-		}
-		if err != nil {
-			return 0, err
-		}
-	}
-	return 0, n.DB.Err()
-}
-
 // here lists the extents that the disk holds or is to copy, in order.
 func (n *Node) here() (list []meta.Extent) {
 	n.DB.View(func(s *meta.State) {
@@ -132,7 +105,7 @@ type pacer func(read, fetched int) time.Duration
 
 // repair makes the disk's copy of a sealed extent whole and durable.
 func (n *Node) repair(ctx context.Context, e meta.Extent, pace pacer) (fetched int, err error) {
-	if err = n.disk.Create(ctx, e.ID, true, func() error { return nil }); err == nil {
+	if err = n.disk.Create(ctx, e.ID, true, func() error { return n.witness.shown(ctx) }); err == nil {
 		fetched, err = n.mend(ctx, e, e.Length, pace)
 	}
 	if err == nil {

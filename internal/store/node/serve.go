@@ -91,21 +91,25 @@ func (n *Node) serve(ctx context.Context, cmd command.Command, c *call.Call) (re
 		reply.Body, err = n.readSpans(cmd, c, true)
 	case command.Fence:
 		reply.Slots, err = n.disk.Fence(ctx, cmd.At.Extent())
+	case command.Witness:
+		err = n.witness.now(ctx)
 	default:
 		err = fmt.Errorf("it does not know operation %d", cmd.Op)
 	}
 	return reply, err
 }
 
-// create asks etcd itself, not the copy: a writer that has slept through a
+// create brings the copy up to date first: a writer that has slept through a
 // takeover must not bring back an extent that was fenced and then deleted.
 func (n *Node) create(ctx context.Context, id slot.ExtentID) error {
 	return n.disk.Create(ctx, id, false, func() error {
-		e, err := n.DB.ChangeExtent(ctx, id, func(*meta.Extent) bool { return false })
-		if errors.Is(err, meta.ErrNotFound) || err == nil && (e.Sealed || e.Closing || !e.On(n.ID())) {
+		if err := n.witness.now(ctx); err != nil {
+			return err
+		}
+		if e, _ := n.DB.Extent(id); e.Sealed || e.Closing || !e.On(n.ID()) {
 			return disk.ErrFenced
 		}
-		return err
+		return nil
 	})
 }
 

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/store/block"
+	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/internal/store/kv/kvtest"
 	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/node"
@@ -147,25 +148,34 @@ func (c *cluster) start(m *machine) {
 	c.running.Go(func() {
 		defer close(ended)
 		defer p.kill()
-		if config.DB = c.connect(p); config.DB == nil {
-			return
-		}
-		defer config.DB.Close()
-		n, err := node.Open(config)
-		m.mu.Lock()
-		m.node, m.err = n, err
-		m.mu.Unlock()
+		err := node.Live(p.ctx, config, remoteStore{p, c.etcd}, func(h call.Handler) (meta.Disk, func(), error) {
+			if n, running := h.(*node.Node); running {
+				m.set(n, nil)
+				device.set(func(d *drive) { d.id = n.ID() })
+			}
+			return meta.Disk{Name: m.name, Domain: m.domain, Front: m.name, Back: m.name}, p.listen(h), nil
+		})
 		if err != nil {
-			return
+			m.set(nil, err)
 		}
-		defer n.Close()
-		device.set(func(d *drive) { d.id = n.ID() })
-		p.handler = n
-		c.net.set(func(net *network) { net.servers[m.name] = p })
-		n.Run(p.ctx, meta.Disk{Name: m.name, Domain: m.domain, Front: m.name, Back: m.name})
-		c.net.set(func(*network) {}) // after which no call is delivered
-		p.serving.Wait()
 	})
+}
+
+// listen serves calls to the process's machine until stop.
+func (p *process) listen(h call.Handler) (stop func()) {
+	server := &process{net: p.net, machine: p.machine, handler: h}
+	server.ctx, server.kill = context.WithCancel(p.ctx)
+	p.net.set(func(net *network) { net.servers[p.machine] = server })
+	return func() {
+		p.net.set(func(*network) { server.kill() }) // after which no call is delivered
+		server.serving.Wait()
+	}
+}
+
+func (m *machine) set(n *node.Node, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.node, m.err = n, err
 }
 
 // kill ends a node's process; what it wrote stays in the page cache.

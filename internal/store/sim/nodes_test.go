@@ -293,9 +293,10 @@ func TestARebuildIsThrottledAndResumes(t *testing.T) {
 		if s := c.awaitHealth(); rebuilt(s) > blocks*block.Size-2*rate || len(s.Nodes) != 3 {
 			c.Errorf("after the restart: %+v", s)
 		}
+		b := a.takeOver("b")
 		c.kill(c.nodes[1])
 		c.kill(c.nodes[2])
-		a.takeOver("b")
+		b.verify()
 	})
 }
 

@@ -98,11 +98,12 @@ func TestRepairCollectionAndSnapshotDeletionTogether(t *testing.T) {
 			}
 		}
 		c.settle()
+		snapshot, clone := c.verify("disk@0", kept[0]), c.verify("clone", kept[1])
 		c.kill(c.nodes[1])
 		c.kill(c.nodes[2])
 		a.verify()
-		c.verify("disk@0", kept[0])
-		c.verify("clone", kept[1])
+		snapshot.verify()
+		clone.verify()
 	})
 }
 
@@ -124,6 +125,9 @@ func TestClonesDivergeAndOutliveTheirOrigin(t *testing.T) {
 			c.Errorf("writing to a snapshot gave %v", err)
 		}
 		c.wantError(db.DeleteVolume(c.Context(), volumeName), "has snapshots")
+		c.wantError(db.DeleteSnapshot(c.Context(), "disk@s"), "is attached to reader")
+		snapshot.verify()
+		c.net.cut("reader", etcdName, 2*meta.LeaseTime) // a reader that has lost its lease is not waited for
 		c.must(db.DeleteSnapshot(c.Context(), "disk@s"))
 		c.must(db.DeleteVolume(c.Context(), volumeName))
 		c.settle()

@@ -45,7 +45,7 @@ func oneNode(t testing.TB) (*direct, *volume.Volume) {
 	must(err)
 	dir, err := disk.Lock(t.TempDir())
 	must(err)
-	network.Node, err = node.Open(node.Config{Dir: dir, DB: db, Back: network})
+	network.Node, err = node.Open(t.Context(), node.Config{Dir: dir, DB: db, Back: network})
 	must(err)
 	lease, err := db.Register(t.Context(), meta.Disk{ID: network.ID(), Front: "node"})
 	must(err)
@@ -95,8 +95,9 @@ func FuzzNode(f *testing.F) {
 	if err := block.Do(v, block.Request{Op: block.Write, Data: pattern(make([]byte, block.Size), 1)}); err != nil {
 		f.Fatal(err)
 	}
-	const extent = 2 // the volume took the first ID
-	for op := command.Ping; op <= command.Fence; op++ {
+	var extent slot.ExtentID
+	n.DB.View(func(s *meta.State) { extent = s.Volumes[volumeName].Open })
+	for op := command.Ping; op <= command.Testify; op++ {
 		f.Add(byte(op), uint64(slot.At(extent, 0)), uint64(0), []byte(command.Spans(nil).Add(slot.Span{Place: slot.At(extent, 0), Count: 1})), uint16(block.Size))
 	}
 	f.Fuzz(func(t *testing.T, op byte, at, forward uint64, body []byte, bulk uint16) {

@@ -116,6 +116,7 @@ func (r *run) snapshots() {
 		if finish := r.clock.Add(1); err == nil && wait.For(r.ctx, d.duration(8*time.Second)) {
 			if v, err := h.attach(name); err == nil {
 				_ = r.readAll(v, call, finish)
+				_ = v.Close(h.ctx)
 			}
 		}
 		for r.admin.DB.DeleteSnapshot(r.Context(), name) == nil {

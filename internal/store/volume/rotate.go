@@ -99,6 +99,9 @@ func (l *log) rotate(old, next openExtent, seals int) (err error) {
 	}
 	if next.id != 0 {
 		_, err = v.Pool.Ask(v.ctx, toAll(command.Open, next.replicas, slot.At(next.id, 0), nil))
+		if err == nil {
+			err = v.Pool.Record(v.ctx, next.replicas...)
+		}
 		next.broken = err != nil
 	}
 	l.sealed(next, seals)

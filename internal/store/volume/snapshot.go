@@ -7,6 +7,8 @@ import (
 	"fmt"
 
 	"github.com/farwire/farwire/internal/store/meta"
+	"github.com/farwire/farwire/internal/store/peers"
+	"github.com/farwire/farwire/internal/store/wait"
 )
 
 // Snapshot makes VOLUME@NAME, which holds at least every write acknowledged
@@ -20,6 +22,12 @@ func Snapshot(ctx context.Context, c Config, name string) error {
 	limited, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("the volume's writer has not taken the snapshot in %v; see its log", timeout))
 	defer cancel()
 	err := awaitSnapshot(limited, c, name)
+	for err == nil {
+		if err = c.Pool.Record(limited); !errors.Is(err, peers.ErrUnwitnessed) || !wait.For(limited, retryPause) {
+			break
+		}
+		err = nil
+	}
 	if err != nil && !errors.Is(err, meta.ErrNotFound) {
 		err = errors.Join(err, db.DeleteSnapshot(context.WithoutCancel(ctx), name))
 	}

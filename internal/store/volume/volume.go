@@ -56,6 +56,7 @@ type Volume struct {
 	name   string
 	db     *meta.DB
 	writer *meta.Writer // nil for a snapshot
+	lease  *meta.Lease
 	size   atomic.Int64
 
 	// ctx ends, with the cause, when the volume can do no more I/O.
@@ -95,6 +96,7 @@ func Attach(ctx context.Context, c Config, name string) (*Volume, error) {
 	if v.writer, err = v.db.Acquire(ctx, name, c.Who); err != nil {
 		return nil, err
 	}
+	v.lease = v.writer.Lease
 	v.size.Store(v.writer.Volume.Size)
 	v.log, v.tidier = newLog(v), newTidier(v)
 	v.running.Go(v.follow)
@@ -106,14 +108,15 @@ func Attach(ctx context.Context, c Config, name string) (*Volume, error) {
 	return v, nil
 }
 
-// AttachSnapshot opens VOLUME@NAME for reading. Any number may do so.
+// AttachSnapshot opens VOLUME@NAME for reading. Any number may do so, and while
+// one does it cannot be deleted.
 func AttachSnapshot(ctx context.Context, c Config, name string) (*Volume, error) {
 	v := newVolume(c, name)
-	var snapshot meta.Snapshot
-	v.db.View(func(s *meta.State) { snapshot = s.Snapshots[name] })
-	if snapshot.Root == nil {
-		return nil, fmt.Errorf("snapshot %q %w; see `farstore snapshot list`", name, meta.ErrNotFound)
+	snapshot, lease, err := v.db.Read(ctx, name, c.Who)
+	if err != nil {
+		return nil, err
 	}
+	v.lease = lease
 	v.size.Store(snapshot.Size)
 	v.running.Go(func() {
 		gone := func(s *meta.State) bool { return s.Snapshots[name].Created != snapshot.Created }
@@ -127,7 +130,10 @@ func AttachSnapshot(ctx context.Context, c Config, name string) (*Volume, error)
 
 func (v *Volume) start(ctx context.Context, prepare func() error) error {
 	stop := context.AfterFunc(ctx, func() { v.fail(context.Cause(ctx)) })
-	err := prepare()
+	err := v.vouch()
+	if err == nil {
+		err = prepare()
+	}
 	if !stop() {
 		err = context.Cause(ctx)
 	}
@@ -136,6 +142,19 @@ func (v *Volume) start(ctx context.Context, prepare func() error) error {
 		return fmt.Errorf("attach %s: %w", v.name, err)
 	}
 	return nil
+}
+
+// vouch makes sure that etcd has not gone back to an older state of the volume.
+func (v *Volume) vouch() error {
+	err := v.persist(v.deadline(), func() error {
+		err := v.Pool.Vouch(v.ctx)
+		if v.Salvage && errors.Is(err, peers.ErrUnwitnessed) {
+			v.Logger.Warn("going by etcd's word", "cause", err)
+			return nil
+		}
+		return err
+	})
+	return withAdvice(err)
 }
 
 // follow passes on changes in the metadata.
@@ -181,9 +200,7 @@ func (v *Volume) end(ctx context.Context) {
 	v.mu.Unlock()
 	v.reading.Wait()
 	v.running.Close()
-	if v.writer != nil {
-		v.writer.Release(ctx)
-	}
+	v.lease.Release(ctx)
 }
 
 // persist repeats try until it succeeds, fails for good, or the deadline passes.

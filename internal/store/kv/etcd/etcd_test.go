@@ -88,13 +88,13 @@ func TestSealsStayWithinASmallQuota(t *testing.T) {
 	dir, err := disk.Lock(t.TempDir())
 	must(t, err)
 	defer dir.Close()
-	n, err := node.Open(node.Config{Dir: dir, DB: db, Back: call.Dialler(nil)})
+	n, err := node.Open(ctx, node.Config{Dir: dir, DB: db, Back: call.Dialler(nil)})
 	must(t, err)
 	defer n.Close()
 	var running sync.WaitGroup
 	defer running.Wait()
 	defer cancel()
-	running.Go(func() { n.Run(ctx, meta.Disk{Name: "keeper"}) })
+	running.Go(func() { _ = n.Run(ctx, meta.Disk{Name: "keeper"}) })
 
 	must(t, db.CreateVolume(ctx, "disk", 1<<20, 1))
 	w, err := db.Acquire(ctx, "disk", "test")
