@@ -18,20 +18,40 @@ const (
 	trustFor   = LeaseTime * 9 / 10 // allows for clocks that run at different rates
 )
 
+// moment is a reading of two clocks. The steady one stands still while the
+// machine is suspended. The wall clock does not, but can be set.
+type moment struct {
+	steady time.Time
+	wall   int64 // in nanoseconds since 1970
+}
+
+func now() *moment {
+	t := time.Now()
+	return &moment{t, t.UnixNano()}
+}
+
+// age counts whatever the clocks disagree by as time that has passed. So it
+// includes a suspend, and setting the wall clock only costs a wait for the next
+// renewal. CLOCK_BOOTTIME would add a system call to every read.
+func (m *moment) age() time.Duration {
+	t := time.Now()
+	steady := t.Sub(m.steady)
+	return steady + (time.Duration(t.UnixNano()-m.wall) - steady).Abs()
+}
+
 // Lease keeps a key alive, and puts it back if it lapses while etcd is out of reach.
 type Lease struct {
 	db      *DB
 	claim   func(*tx, kv.LeaseID) error
 	id      kv.LeaseID
-	start   time.Time
-	until   atomic.Int64 // nanoseconds from start
+	renewed atomic.Pointer[moment] // when the last renewal that etcd confirmed was asked for
 	stop    context.CancelFunc
 	stopped chan struct{}
 }
 
 // hold makes a lease, and runs first and, after each lapse, again to put its key.
 func (db *DB) hold(ctx context.Context, first, again func(*tx, kv.LeaseID) error) (*Lease, error) {
-	l := &Lease{db: db, claim: first, start: time.Now(), stopped: make(chan struct{})}
+	l := &Lease{db: db, claim: first, stopped: make(chan struct{})}
 	if err := l.grant(ctx); err != nil {
 		return nil, err
 	}
@@ -42,7 +62,7 @@ func (db *DB) hold(ctx context.Context, first, again func(*tx, kv.LeaseID) error
 }
 
 func (l *Lease) grant(ctx context.Context) error {
-	asked := time.Since(l.start)
+	asked := now()
 	request, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	id, err := l.db.store.Grant(request, LeaseTime)
@@ -53,21 +73,21 @@ func (l *Lease) grant(ctx context.Context) error {
 		return err
 	}
 	l.id = id
-	l.until.Store(int64(asked + trustFor))
+	l.renewed.Store(asked)
 	return nil
 }
 
 func (l *Lease) keep(ctx context.Context) {
 	defer close(l.stopped)
 	for pause := renewEvery; wait.For(ctx, pause); {
-		asked := time.Since(l.start)
+		asked := now()
 		request, cancel := context.WithTimeout(ctx, LeaseTime/2)
 		err := l.db.store.Renew(request, l.id)
 		cancel()
 		if err == nil {
-			l.until.Store(int64(asked + trustFor))
+			l.renewed.Store(asked)
 		} else if errors.Is(err, kv.ErrLeaseGone) {
-			l.until.Store(0)
+			l.renewed.Store(nil)
 			err = l.grant(ctx)
 		}
 		if errors.Is(err, ErrFenced) {
@@ -80,13 +100,16 @@ func (l *Lease) keep(ctx context.Context) {
 }
 
 // Held reports whether the key is certain to exist now.
-func (l *Lease) Held() bool { return int64(time.Since(l.start)) < l.until.Load() }
+func (l *Lease) Held() bool {
+	renewed := l.renewed.Load()
+	return renewed != nil && renewed.age() < trustFor
+}
 
 // Release removes the key, or leaves it to lapse if etcd is out of reach or ctx has ended.
 func (l *Lease) Release(ctx context.Context) {
 	l.stop()
 	<-l.stopped
-	l.until.Store(0)
+	l.renewed.Store(nil)
 	ctx, cancel := context.WithTimeout(ctx, renewEvery)
 	defer cancel()
 	_ = l.db.store.Revoke(ctx, l.id)
