@@ -166,15 +166,20 @@ func TestEachCallHasAKeyOfItsOwn(t *testing.T) {
 }
 
 func TestANodeThatGoesAndReturns(t *testing.T) {
-	r := newRig(t, Config{}, Config{}, idle)
-	r.linked(t)
-	r.server.Close()
-	if err := r.Do(t.Context(), new(call.Call)); err == nil {
-		t.Fatal("a closed node answered")
-	}
-	again, err := Listen(Config{}, r.address, idle)
-	if err != nil {
-		t.Skipf("another program has taken the port: %v", err)
+	var r rig
+	var again *Server
+	for attempt := 1; again == nil; attempt++ {
+		r = newRig(t, Config{}, Config{}, idle)
+		r.linked(t)
+		r.server.Close()
+		if err := r.Do(t.Context(), new(call.Call)); err == nil {
+			t.Fatal("a closed node answered")
+		}
+		// Another program may take the port meanwhile, but not time after time.
+		var err error
+		if again, err = Listen(Config{}, r.address, idle); err != nil && attempt == 5 {
+			t.Fatal(err)
+		}
 	}
 	defer again.Close()
 	for before := r.network.Stats().CallsByRDMA; r.network.Stats().CallsByRDMA == before; {
