@@ -15,7 +15,9 @@ stopped. Run this on the machine that uses the disks. Each URI is printed when
 it is ready, and the first is the default export.
 
 A volume has one writer. If the last one was killed, this waits a few seconds
-for its lease to end.`,
+for its lease to end.
+
+To serve NBD beyond loopback it needs TLS with --tls-ca, or --insecure.`,
 		Example: `  farstore attach disk --nbd unix:/run/disk.sock --etcd http://10.0.0.1:2379`,
 	}
 	flags := addNBDFlags(cmd)
@@ -26,12 +28,22 @@ for its lease to end.`,
 		}
 		return nil
 	}
-	return clientCommand(cmd, func(cmd *cobra.Command, c *client, args []string) error {
+	where := addClientFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if err := flags.check(cmd.Context()); err != nil {
+			return err
+		}
+		c, err := where.connect(cmd)
+		if err != nil {
+			return err
+		}
+		defer c.close()
 		l, err := flags.listen()
 		if err != nil {
 			return err
 		}
 		defer l.Close()
 		return l.serve(cmd.Context(), cmd, c, args, *all)
-	})
+	}
+	return cmd
 }

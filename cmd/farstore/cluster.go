@@ -88,11 +88,16 @@ type client struct {
 	close  func()
 }
 
+// unreachableError is a failure to connect that is the cluster's, and not the flags'.
+type unreachableError struct{ error }
+
+func (e unreachableError) Unwrap() error { return e.error }
+
 func (f *clientFlags) connect(cmd *cobra.Command) (*client, error) {
 	if f.devDir != "" && !cmd.Flags().Changed("etcd") {
 		url, err := os.ReadFile(filepath.Join(f.devDir, devURLFile))
 		if errors.Is(err, os.ErrNotExist) {
-			return nil, fmt.Errorf("no cluster is running in %s; start it with `farstore dev --dir %[1]s`", f.devDir)
+			return nil, unreachableError{fmt.Errorf("no cluster is running in %s; start it with `farstore dev --dir %[1]s`", f.devDir)}
 		} else if err != nil {
 			return nil, err
 		}
@@ -118,7 +123,7 @@ func connect(ctx context.Context, where *etcdFlags, how *networkFlags, logger *s
 	if err != nil {
 		store.Close()
 		closeNetwork()
-		return nil, err
+		return nil, unreachableError{err}
 	}
 	pool := peers.Front(db, network)
 	return &client{pool, logger, func() {

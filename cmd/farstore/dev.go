@@ -100,10 +100,10 @@ func (o *devOptions) check(cmd *cobra.Command) (err error) {
 		return err
 	}
 	o.dir, err = filepath.Abs(o.dir)
-	return cmp.Or(err, o.care.check())
+	return cmp.Or(err, o.care.check(), o.nbd.check(cmd.Context()), o.network.checkDevice(cmd.Context(), *o.nbd.insecure))
 }
 
-func (o *devOptions) run(cmd *cobra.Command) error {
+func (o *devOptions) run(cmd *cobra.Command) (err error) {
 	if err := o.check(cmd); err != nil {
 		return err
 	}
@@ -129,6 +129,11 @@ func (o *devOptions) run(cmd *cobra.Command) error {
 		return err
 	}
 	defer stopEtcd()
+	defer func() {
+		if cmd.Context().Err() == nil && ctx.Err() != nil {
+			err = context.Cause(ctx) // it explains any other
+		}
+	}()
 	c, err := connect(ctx, where, o.network, newLogger(cmd))
 	if err != nil {
 		return err
@@ -141,16 +146,21 @@ func (o *devOptions) run(cmd *cobra.Command) error {
 	}
 	defer os.Remove(filepath.Join(o.dir, devURLFile))
 
+	// Every node is started here, so the key of this run is the cluster's.
+	key, err := o.network.key()
+	if err == nil {
+		err = c.DB.SetKey(ctx, key)
+	}
+	if err != nil {
+		return err
+	}
 	nodes := o.supervise(cmd, c, where, layout.Nodes)
 	defer nodes.stop()
 	named, err := o.prepare(ctx, c, nodes, layout.Nodes)
-	if err == nil {
-		err = l.serve(ctx, cmd, c, named, true)
+	if err != nil {
+		return err
 	}
-	if cmd.Context().Err() == nil && ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	return err
+	return l.serve(ctx, cmd, c, named, true)
 }
 
 // inspect refuses a directory that is not one cluster's, before anything in it changes.
@@ -197,7 +207,7 @@ func (o *devOptions) startEtcd(ctx context.Context, fail func(error), found bool
 		tidy()
 		return nil, nil, err
 	}
-	go func() { <-server.Stopped(); fail(errors.New("etcd has stopped")) }()
+	go func() { <-server.Stopped(); fail(server.Err()) }()
 	where, stop := &etcdFlags{urls: "unix://" + socket, name: defaultCluster}, func() { server.Close(); tidy() }
 	if found {
 		var store *etcd.Store

@@ -27,7 +27,7 @@ status is 0 when done, 1 on failure, and 2 for wrong usage or input.`,
   farstore status --dir cluster`,
 	}
 	root.AddCommand(newDevCommand(), newNodeCommand(), newAttachCommand(), newVolumeCommand(),
-		newSnapshotCommand(), newStatusCommand(), newScrubCommand(), newRecoverCommand())
+		newSnapshotCommand(), newStatusCommand(), newScrubCommand(), newRecoverCommand(), newRekeyCommand())
 	blameInput(root)
 	return root
 }
@@ -37,7 +37,7 @@ func blameInput(cmd *cobra.Command) {
 	if run := cmd.RunE; run != nil {
 		cmd.RunE = func(cmd *cobra.Command, args []string) error {
 			err := run(cmd, args)
-			for _, kind := range []error{meta.ErrInvalid, meta.ErrNotFound, meta.ErrExists, disk.ErrRefused} {
+			for _, kind := range []error{meta.ErrInvalid, meta.ErrNotFound, meta.ErrExists, meta.ErrWrongKey, disk.ErrRefused} {
 				if errors.Is(err, kind) {
 					return cli.Usagef("%w", err)
 				}

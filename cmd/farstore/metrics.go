@@ -12,9 +12,10 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/spf13/cobra"
 
+	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/internal/store/exports"
-	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/node"
+	"github.com/farwire/farwire/internal/store/peers"
 	"github.com/farwire/farwire/internal/store/status"
 )
 
@@ -52,6 +53,21 @@ type collector func(samples)
 func (collector) Describe(chan<- *prometheus.Desc)       {}
 func (c collector) Collect(out chan<- prometheus.Metric) { c(out) }
 
+// serveClusterMetrics adds those of the cluster, as the pool meets it.
+func serveClusterMetrics(address string, logger *slog.Logger, pool *peers.Pool, sources ...prometheus.Collector) (stop func(), err error) {
+	monitor := status.NewMonitor(pool)
+	stopServer, err := serveMetrics(address, logger, append(sources, clusterMetrics(monitor))...)
+	return func() { stopServer(); monitor.Close() }, err
+}
+
+// serveNodeMetrics is for a running node, or one that waits for a recovery.
+func serveNodeMetrics(address string, logger *slog.Logger, h call.Handler) (stop func(), err error) {
+	if n, running := h.(*node.Node); running {
+		return serveClusterMetrics(address, logger, n.Peers(), nodeMetrics(n))
+	}
+	return serveMetrics(address, logger, collector(func(out samples) { healthMetrics(out, status.Unavailable) }))
+}
+
 func serveMetrics(address string, logger *slog.Logger, sources ...prometheus.Collector) (stop func(), err error) {
 	if address == "" {
 		return func() {}, nil
@@ -77,10 +93,19 @@ func one(yes bool) int64 {
 	return 0
 }
 
-func clusterMetrics(db *meta.DB) collector {
+func healthMetrics(out samples, health string) {
+	out.gauge("healthy", "Whether farstore status would say healthy.", one(health == status.Healthy))
+	out.gauge("available", "Whether it would say healthy or degraded.", one(health != status.Unavailable))
+}
+
+func clusterMetrics(monitor *status.Monitor) collector {
 	return func(out samples) {
-		s := status.Of(db)
-		out.gauge("healthy", "Whether every node is up and every extent has all its copies.", one(s.Health == status.Healthy))
+		s := monitor.Report()
+		healthMetrics(out, s.Health)
+		if s.EtcdQuota > 0 {
+			out.gauge("etcd_used_bytes", "The size of etcd's fullest member.", s.EtcdUsed)
+			out.gauge("etcd_quota_bytes", "The size at which that member stops all writing.", s.EtcdQuota)
+		}
 		out.gauge("extents", "Extents in use.", int64(s.Extents))
 		out.gauge("degraded_extents", "Extents that are short of copies.", int64(s.DegradedExtents))
 		out.gauge("unavailable_extents", "Extents with no copy on a running node.", int64(s.UnavailableExtents))

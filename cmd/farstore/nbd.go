@@ -30,10 +30,11 @@ type nbdFlags struct {
 	timeout                       time.Duration
 	salvage                       bool
 	metrics                       *string
+	insecure                      *cli.Insecure
 }
 
 func addNBDFlags(cmd *cobra.Command) *nbdFlags {
-	f := &nbdFlags{metrics: addMetricsFlag(cmd)}
+	f := &nbdFlags{metrics: addMetricsFlag(cmd), insecure: cli.InsecureFlag(cmd.Flags())}
 	flags := cmd.Flags()
 	flags.StringVar(&f.address, "nbd", "127.0.0.1:10809", "`HOST:PORT`, or unix:PATH, to serve NBD at")
 	flags.StringVar(&f.cert, "tls-cert", "", "`file` with a certificate; NBD clients must then use TLS")
@@ -70,19 +71,39 @@ type nbdListener struct {
 	tls *tls.Config
 }
 
+// socketPath reports whether the address is that of a Unix socket.
+func (f *nbdFlags) socketPath() (path string, unix bool) {
+	path, unix = strings.CutPrefix(f.address, "unix:")
+	return path, unix || strings.Contains(path, "/")
+}
+
+func (f *nbdFlags) check(ctx context.Context) error {
+	if f.timeout <= 0 {
+		return cli.Usagef("--io-timeout must be above zero")
+	}
+	if _, unix := f.socketPath(); unix {
+		return nil
+	}
+	if _, _, err := net.SplitHostPort(f.address); err != nil {
+		return cli.Usagef("--nbd %q: want HOST:PORT or unix:PATH", f.address)
+	}
+	// Only an authority keeps anyone out: the server's own certificate does not.
+	if f.authority != "" {
+		return nil
+	}
+	return f.insecure.CheckListen(ctx, "--nbd", f.address,
+		"serve on loopback or unix:PATH, or demand client certificates with --tls-ca as well as --tls-cert and --tls-key")
+}
+
+// listen follows check.
 func (f *nbdFlags) listen() (l nbdListener, err error) {
 	l.nbdFlags = f
-	if f.timeout <= 0 {
-		return l, cli.Usagef("--io-timeout must be above zero")
-	}
 	if l.tls, err = f.tlsConfig(); err != nil {
 		return l, err
 	}
-	if path, unix := strings.CutPrefix(f.address, "unix:"); unix || strings.Contains(path, "/") {
+	if path, unix := f.socketPath(); unix {
 		removeDeadSocket(path)
 		l.Listener, err = net.Listen("unix", path)
-	} else if _, _, err = net.SplitHostPort(path); err != nil {
-		return l, cli.Usagef("--nbd %q: want HOST:PORT or unix:PATH", path)
 	} else {
 		l.Listener, err = net.Listen("tcp", path)
 	}
@@ -127,7 +148,7 @@ func (l nbdListener) serve(ctx context.Context, cmd *cobra.Command, c *client, n
 			c.logger.Warn("detached without a checkpoint; nothing is lost, but the next attach will take longer", "cause", err)
 		}
 	}()
-	stopMetrics, err := serveMetrics(*l.metrics, c.logger, clusterMetrics(c.DB), volumeMetrics(set), frontMetrics(c.Network))
+	stopMetrics, err := serveClusterMetrics(*l.metrics, c.logger, c.Pool, volumeMetrics(set), frontMetrics(c.Network))
 	if err != nil {
 		return err
 	}

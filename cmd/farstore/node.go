@@ -13,7 +13,6 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"github.com/spf13/cobra"
 
 	"github.com/farwire/farwire/internal/cli"
@@ -64,13 +63,14 @@ func (f *careFlags) args() []string {
 const checkDirEvery = time.Second
 
 type nodeOptions struct {
-	etcd    *etcdFlags
-	network *networkFlags
-	care    *careFlags
-	metrics *string
+	etcd     *etcdFlags
+	network  *networkFlags
+	care     *careFlags
+	metrics  *string
+	insecure *cli.Insecure
 
-	dir, listen, backListen, advertise, name, domain string
-	supervised                                       bool
+	dir, listen, backListen, advertise, name, domain, machine string
+	supervised                                                bool
 }
 
 func newNodeCommand() *cobra.Command {
@@ -80,18 +80,22 @@ func newNodeCommand() *cobra.Command {
 		Long: `Keep copies of extents in DIR, which must be empty the first time, and serve them.
 
 The node registers itself in etcd, and the first one founds the cluster. Run one
-node for each disk. Copies go to different failure domains, which are hosts
-unless --domain says otherwise.`,
-		Example: `  farstore node --dir /srv/farstore --listen 10.0.0.1:7480 --etcd http://10.0.0.1:2379`,
+node for each disk. Copies go to different failure domains, which are machines
+unless --domain says otherwise.
+
+To listen beyond loopback it needs --key-file, or --insecure. Every node of a
+cluster must have the same key; 'farstore rekey' changes it.`,
+		Example: `  farstore node --dir /srv/farstore --listen 10.0.0.1:7480 --etcd http://10.0.0.1:2379 --key-file cluster.key`,
 	}
 	o := &nodeOptions{etcd: addEtcdFlags(cmd), network: addNetworkFlags(cmd), care: addCareFlags(cmd), metrics: addMetricsFlag(cmd)}
 	flags := cmd.Flags()
+	o.insecure = cli.InsecureFlag(flags)
 	flags.StringVar(&o.dir, "dir", "", "`directory` for the node's data")
 	flags.StringVar(&o.listen, "listen", "", "`HOST:PORT` for attached volumes to call")
 	flags.StringVar(&o.backListen, "back-listen", "", "`HOST:PORT` for other nodes to call (default: the port after --listen's)")
 	flags.StringVar(&o.advertise, "advertise", "", "`HOST` by which others reach the node, if it listens on every address")
 	flags.StringVar(&o.name, "name", "", "`name` of the node, which a new disk in its place keeps (default: its address)")
-	flags.StringVar(&o.domain, "domain", "", "`name` of its failure domain, such as a rack (default: its host)")
+	flags.StringVar(&o.domain, "domain", "", "`name` of its failure domain, such as a rack (default: its machine)")
 	flags.BoolVar(&o.supervised, "supervised", false, "ignore interrupts, and stop when standard input ends")
 	flags.Lookup("supervised").Hidden = true
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return o.run(cmd) }
@@ -99,7 +103,7 @@ unless --domain says otherwise.`,
 	return cmd
 }
 
-func (o *nodeOptions) check() error {
+func (o *nodeOptions) check(ctx context.Context) error {
 	if o.dir == "" || o.listen == "" {
 		return cli.Usagef("a node needs --dir DIR and --listen HOST:PORT")
 	}
@@ -117,7 +121,13 @@ func (o *nodeOptions) check() error {
 			return cli.Usagef("%s does not say how to reach this node; give one address, or add --advertise HOST", address)
 		}
 	}
-	return o.care.check()
+	if o.machine, err = thisMachine(); err != nil && o.domain == "" {
+		return cli.Usagef("cannot tell which machine this is (%w); name it with --domain", err)
+	}
+	return cmp.Or(o.care.check(),
+		o.network.checkListen(ctx, *o.insecure, "--listen", o.listen),
+		o.network.checkListen(ctx, *o.insecure, "--back-listen", o.backListen),
+		o.network.checkDevice(ctx, *o.insecure))
 }
 
 func listensEverywhere(address string) bool {
@@ -135,11 +145,10 @@ func (o *nodeOptions) record(front, back string) meta.Disk {
 	}
 	d := meta.Disk{Front: advertised(front), Back: advertised(back)}
 	d.Name = cmp.Or(o.name, d.Front)
-	host, _, _ := net.SplitHostPort(d.Front)
-	if net.ParseIP(host).IsLoopback() {
-		host = d.Name // a trial on one machine
+	d.Domain = cmp.Or(o.domain, o.machine)
+	if host, _, _ := net.SplitHostPort(d.Front); net.ParseIP(host).IsLoopback() {
+		d.Domain = cmp.Or(o.domain, d.Name) // a trial on one machine
 	}
-	d.Domain = cmp.Or(o.domain, host)
 	return d
 }
 
@@ -159,7 +168,10 @@ func (o *nodeOptions) run(cmd *cobra.Command) error {
 			cancel()
 		}()
 	}
-	err := o.check()
+	err := o.check(ctx)
+	if err == nil {
+		config.Key, err = o.network.key()
+	}
 	if err == nil {
 		config.Back, err = o.network.dialler(backClass, config.Logger)
 	}
@@ -208,11 +220,7 @@ func (o *nodeOptions) serve(h call.Handler, logger *slog.Logger) (self meta.Disk
 		back.stop()
 		return self, nil, err
 	}
-	sources := []prometheus.Collector{collector(func(out samples) { out.gauge("healthy", "Zero, as the node waits for a recovery.", 0) })}
-	if n, running := h.(*node.Node); running {
-		sources = []prometheus.Collector{clusterMetrics(n.DB), nodeMetrics(n)}
-	}
-	stopMetrics, err := serveMetrics(*o.metrics, logger, sources...)
+	stopMetrics, err := serveNodeMetrics(*o.metrics, logger, h)
 	if err != nil {
 		front.stop()
 		back.stop()

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -19,26 +20,58 @@ func newStatusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show the cluster's health, nodes, volumes and space",
-		Long: `Show the cluster's health, nodes, volumes and space.
+		Long: `Show the cluster's health, nodes, volumes and space. Any health but healthy comes
+with its reasons. The exit status is 1 if the cluster is unavailable.
 
 Live, snapshot and garbage bytes are for one copy, as of each volume's last
 checkpoint. A volume makes one a few seconds after its last write.`,
 		Args: cobra.NoArgs,
 	}
 	asJSON := cli.JSONFlag(cmd.Flags())
-	return clientCommand(cmd, func(cmd *cobra.Command, c *client, _ []string) error {
-		s := status.Ask(cmd.Context(), c.Pool)
-		if *asJSON {
-			return cli.PrintJSON(cmd.OutOrStdout(), s)
+	flags := addClientFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		var s status.Cluster
+		c, err := flags.connect(cmd)
+		if _, unreachable := errors.AsType[unreachableError](err); unreachable {
+			s = status.Unreachable(err)
+		} else if err != nil {
+			return err
+		} else {
+			defer c.close()
+			s = status.Ask(cmd.Context(), c.Pool)
 		}
-		t := newTable(cmd.OutOrStdout())
+		if err := cmd.Context().Err(); err != nil {
+			return err
+		}
+		if *asJSON {
+			err = cli.PrintJSON(cmd.OutOrStdout(), s)
+		} else {
+			err = printStatus(newTable(cmd.OutOrStdout()), s)
+		}
+		if err == nil && s.Health == status.Unavailable {
+			err = fmt.Errorf("the cluster is unavailable: %s", s.Reasons[0])
+		}
+		return err
+	}
+	return cmd
+}
+
+func printStatus(t *table, s status.Cluster) error {
+	t.row("Health:", s.Health)
+	for _, reason := range s.Reasons {
+		t.row("Reason:", reason)
+	}
+	for _, warning := range s.Warnings {
+		t.row("Warning:", warning)
+	}
+	if s.ID != "" {
 		printSummary(t, s)
 		t.row()
 		printNodes(t, s)
 		t.row()
 		printVolumes(t, s)
-		return t.Flush()
-	})
+	}
+	return t.Flush()
 }
 
 type table struct{ *tabwriter.Writer }
@@ -56,7 +89,6 @@ func (t *table) row(cells ...any) {
 func size(n int64) string { return humanize.IBytes(uint64(n)) }
 
 func printSummary(t *table, s status.Cluster) {
-	t.row("Health:", s.Health)
 	t.row("Space:", fmt.Sprintf("%s live, %s for snapshots, %s garbage, in each copy", size(s.Live), size(s.Snapshot), size(s.Garbage)))
 	t.row("Extents:", fmt.Sprintf("%d, of which %d short of copies and %d unavailable", s.Extents, s.DegradedExtents, s.UnavailableExtents))
 	if s.RebuildingExtents > 0 {

@@ -48,6 +48,7 @@ func (o *devOptions) supervise(cmd *cobra.Command, c *client, where *etcdFlags, 
 	s.args = slices.Concat([]string{
 		"node", "--supervised", "--listen", "127.0.0.1:0", "--etcd", where.urls, "--cluster", where.name,
 		"--etcd-ca=", "--etcd-cert=", "--etcd-key=", // whatever the environment says
+		fmt.Sprint("--insecure=", *o.nbd.insecure),
 	}, o.network.args(), o.care.args())
 	// The nodes outlive an interrupt, so that the volumes can be detached.
 	ctx, cancel := context.WithCancel(context.Background())

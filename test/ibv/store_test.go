@@ -38,7 +38,7 @@ nbd-client -d /dev/nbd0`
 // back ends. Rounds are short, since a starved guest fails over now and then.
 const storeOnNICScript = `cd /run/tmp
 cp "$1" farstore
-./farstore dev --dir cluster --nbd unix:nbd --volume disk:512KiB --device ibv:rxe0 --io-timeout 5m >uri &
+./farstore dev --dir cluster --nbd unix:nbd --volume disk:512KiB --device ibv:rxe0 --insecure --io-timeout 5m >uri &
 until [ -s uri ]; do kill -0 $!; sleep 0.5; done
 tcp() { cat /sys/class/net/lo/statistics/rx_bytes; }
 for size in 16384 524288; do
@@ -68,7 +68,7 @@ func storeInGuest(t *testing.T, rxe *lab.RXE) {
 	}
 	t.Run("ext4", func(t *testing.T) {
 		host := rxe.Host.IPv4.String()
-		rxe.Host.WithLimit(jobLimit).Start(t, farstore, "dev", "--dir", t.TempDir(), "--nbd", host+":10809", "--volume", "disk:64MiB").AwaitOutput(t, "nbd://")
+		rxe.Host.WithLimit(jobLimit).Start(t, farstore, "dev", "--dir", t.TempDir(), "--nbd", host+":10809", "--insecure", "--volume", "disk:64MiB").AwaitOutput(t, "nbd://")
 		run(t, ext4Script, host, "/run/disk/1: OK", "/run/disk/4: OK")
 	})
 	t.Run("ibv", func(t *testing.T) {

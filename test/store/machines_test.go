@@ -72,7 +72,7 @@ func (s *site) startEtcd(t *testing.T, i int) {
 // startNode gives the node so little room that extents are short, and are soon collected.
 func (s *site) startNode(t *testing.T, i int) {
 	s.nodes[i] = s.machines[i].start(t, s.command("node", "--dir", fmt.Sprint(s.dir, "/node", i), "--listen", address(i)+":7480",
-		"--capacity", "256MiB", "--metrics", metricsAddress)...)
+		"--domain", address(i), "--capacity", "256MiB", "--metrics", metricsAddress)...)
 }
 
 func (s *site) startAll(t *testing.T) {

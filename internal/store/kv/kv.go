@@ -45,3 +45,15 @@ type Store interface {
 	Renew(ctx context.Context, lease LeaseID) error
 	Revoke(ctx context.Context, lease LeaseID) error
 }
+
+// Condition is what the servers of a store say of themselves.
+type Condition struct {
+	Used, Quota int64    // in bytes, of the one nearest to its quota; zero if unknown
+	Alarm       error    // why they refuse writes
+	Absent      []string // those that are silent or cut off
+}
+
+// Inspector is a Store whose servers can be asked how they are.
+type Inspector interface {
+	Inspect(ctx context.Context) Condition
+}

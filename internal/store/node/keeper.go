@@ -99,7 +99,7 @@ func (k *keeper) survey(s *meta.State) *survey {
 		switch {
 		case !pinned[id] && !s.InLog(e):
 			v.unneeded = append(v.unneeded, id)
-		case len(v.keep(e.Replicas)) == e.Copies && len(e.Replicas) == e.Copies && len(e.Filling) == 0:
+		case len(v.apart(e.Replicas)) == e.Copies && len(e.Replicas) == e.Copies && len(e.Filling) == 0:
 		case e.Sealed:
 			v.misplaced = append(v.misplaced, e)
 		case !owned:
@@ -131,11 +131,25 @@ func (v *survey) keep(disks []slot.DiskID) []slot.DiskID {
 	return slices.DeleteFunc(slices.Clone(disks), func(id slot.DiskID) bool { return !v.disks[id].Usable() || v.gone[id] })
 }
 
+// apart is keep, with one disk for each failure domain. Disks come to share one
+// when their nodes are moved or given another.
+func (v *survey) apart(disks []slot.DiskID) (kept []slot.DiskID) {
+	for _, id := range v.keep(disks) {
+		i := slices.IndexFunc(kept, func(other slot.DiskID) bool { return v.disks[other].Domain == v.disks[id].Domain })
+		if i < 0 {
+			kept = append(kept, id)
+		} else if !v.running[kept[i]] {
+			kept[i] = id
+		}
+	}
+	return kept
+}
+
 // place decides where a sealed extent should be, and reports whether that is
 // a change. A copy is given up only when enough others are whole and running.
 func (k *keeper) place(ctx context.Context, v *survey, e *meta.Extent) bool {
 	isAway := func(id slot.DiskID) bool { return !v.running[id] }
-	kept := v.keep(e.Replicas)
+	kept := v.apart(e.Replicas)
 	if running := slices.DeleteFunc(slices.Clone(kept), isAway); len(running) >= e.Copies {
 		e.Replicas, e.Filling = running[:e.Copies], nil
 		return true

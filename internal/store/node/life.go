@@ -48,7 +48,7 @@ type transient struct{ error }
 func (t transient) Unwrap() error { return t.error }
 
 func unlessFinal(err error) error {
-	if err == nil || errors.Is(err, meta.ErrUnreadable) || errors.Is(err, disk.ErrFailed) {
+	if err == nil || errors.Is(err, meta.ErrUnreadable) || errors.Is(err, meta.ErrWrongKey) || errors.Is(err, disk.ErrFailed) {
 		return err
 	} else if errors.Is(err, meta.ErrForgotten) {
 		return fmt.Errorf("%w: %w", disk.ErrRefused, err)
@@ -73,11 +73,20 @@ func serve(ctx context.Context, c Config, store kv.Store, listen Listen) error {
 		return unlessFinal(err)
 	}
 	defer c.DB.Close()
+	if label.ID == 0 { // so that it stays empty if it is refused
+		if err := c.DB.CheckKey(ctx, c.Key); err != nil {
+			return unlessFinal(err)
+		}
+	}
 	n, err := Open(ctx, c)
 	if err != nil {
 		return err
 	}
 	defer n.Close()
+	// Only now is it known that etcd is this disk's, and not an old one with an old key.
+	if err := c.DB.CheckKey(ctx, c.Key); err != nil {
+		return unlessFinal(err)
+	}
 	self, stop, err := listen(n)
 	if err != nil {
 		return err

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/farwire/farwire/internal/secure"
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/internal/store/command"
 	"github.com/farwire/farwire/internal/store/disk"
@@ -44,6 +45,7 @@ type Config struct {
 	Home     meta.Home
 	DB       *meta.DB // Live sets it
 	Back     call.Network
+	Key      *secure.Key // that of its networks, which Live requires to be the cluster's
 	Logger   *slog.Logger
 
 	RebuildAfter time.Duration // how long a node may be away before its copies are replaced
@@ -121,6 +123,9 @@ func Open(ctx context.Context, c Config) (*Node, error) {
 
 // ID returns the ID of the node's disk.
 func (n *Node) ID() slot.DiskID { return n.disk.ID() }
+
+// Peers returns the pool through which the node calls the others.
+func (n *Node) Peers() *peers.Pool { return n.pool }
 
 // Close may be called once Run and every Handle have returned.
 func (n *Node) Close() {

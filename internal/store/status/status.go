@@ -6,20 +6,16 @@ import (
 	"context"
 	"encoding/json"
 	"slices"
+	"strings"
+	"sync"
 	"time"
 
 	"github.com/farwire/farwire/internal/store/block"
 	"github.com/farwire/farwire/internal/store/command"
+	"github.com/farwire/farwire/internal/store/kv"
 	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/peers"
 	"github.com/farwire/farwire/internal/store/slot"
-)
-
-// Health of a cluster or a volume.
-const (
-	Healthy     = "healthy"
-	Degraded    = "degraded"    // short of copies or room, and working
-	Unavailable = "unavailable" // some data cannot be read, or none can be written
 )
 
 // States of a node.
@@ -40,8 +36,12 @@ type Bytes struct {
 
 // Cluster is the whole report.
 type Cluster struct {
-	ID     string `json:"cluster"`
-	Health string `json:"health"`
+	ID        string   `json:"cluster"`
+	Health    string   `json:"health"`
+	Reasons   []string `json:"reasons"`  // why it is not healthy, the gravest first
+	Warnings  []string `json:"warnings"` // of what I/O does not meet yet
+	EtcdUsed  int64    `json:"etcd_used_bytes"`
+	EtcdQuota int64    `json:"etcd_quota_bytes"` // zero if it is unknown
 	Bytes
 	Extents            int        `json:"extents"`
 	DegradedExtents    int        `json:"degraded_extents"`
@@ -51,6 +51,12 @@ type Cluster struct {
 	Nodes              []Node     `json:"nodes"`
 	Volumes            []Volume   `json:"volumes"`
 	Snapshots          []Snapshot `json:"snapshots"`
+
+	grave int // how many of the reasons make it unavailable
+}
+
+func newCluster() Cluster {
+	return Cluster{Health: Healthy, Reasons: []string{}, Warnings: []string{}, Nodes: []Node{}, Volumes: []Volume{}, Snapshots: []Snapshot{}}
 }
 
 // Node is a storage node. Its Health is zero unless it was asked, and answered.
@@ -71,8 +77,9 @@ type Volume struct {
 	Name        string `json:"name"`
 	Size        int64  `json:"size"`
 	Health      string `json:"health"`
+	Reason      string `json:"reason,omitzero"` // why it is not healthy
 	Copies      int    `json:"copies"`
-	LeastCopies int    `json:"least_copies"` // of any of its extents, on nodes that are running
+	LeastCopies int    `json:"least_copies"` // of any of its extents, on running nodes in different domains
 	AttachedTo  string `json:"attached_to"`
 	Allocated   int64  `json:"allocated_bytes"` // what is not zeroes
 	Bytes
@@ -86,8 +93,11 @@ type Snapshot struct {
 	Allocated int64     `json:"allocated_bytes"`
 }
 
-// Ask is like Of, but also hears from each node, and counts one that is silent as down.
+// Ask is like Of, but also hears from etcd and each node, and counts one that is silent as down.
 func Ask(ctx context.Context, pool *peers.Pool) Cluster {
+	h := heard{answers: map[slot.DiskID]answer{}}
+	var probing sync.WaitGroup
+	probing.Go(func() { h.etcd, h.etcdErr = pool.DB.Probe(ctx) })
 	var running []slot.DiskID
 	pool.DB.View(func(s *meta.State) {
 		for id := range s.Live {
@@ -101,32 +111,40 @@ func Ask(ctx context.Context, pool *peers.Pool) Cluster {
 			all[i].err = json.Unmarshal(reply.Body, &all[i].health)
 		}
 	})
-	answers := map[slot.DiskID]answer{}
+	probing.Wait()
 	for i, id := range running {
-		answers[id] = all[i]
+		h.answers[id] = all[i]
 	}
-	return summarise(pool.DB, answers)
+	return summarise(pool.DB, h)
 }
 
 // Of sums up the metadata alone.
-func Of(db *meta.DB) Cluster { return summarise(db, nil) }
+func Of(db *meta.DB) Cluster { return summarise(db, heard{}) }
 
 type answer struct {
 	health command.Health
 	err    error
 }
 
+// heard is what was learnt by asking.
+type heard struct {
+	answers map[slot.DiskID]answer
+	etcd    kv.Condition
+	etcdErr error
+}
+
 type summary struct {
 	Cluster
+	heard
+	halted  error
 	state   *meta.State
-	answers map[slot.DiskID]answer
 	volumes map[meta.VolumeID]*Volume
 	held    map[slot.DiskID]int
 }
 
-func summarise(db *meta.DB, answers map[slot.DiskID]answer) Cluster {
-	m := summary{answers: answers, volumes: map[meta.VolumeID]*Volume{}, held: map[slot.DiskID]int{}}
-	m.Cluster = Cluster{Health: Healthy, Nodes: []Node{}, Volumes: []Volume{}, Snapshots: []Snapshot{}}
+func summarise(db *meta.DB, h heard) Cluster {
+	m := summary{Cluster: newCluster(), heard: h, halted: db.Err(), volumes: map[meta.VolumeID]*Volume{}, held: map[slot.DiskID]int{}}
+	m.EtcdUsed, m.EtcdQuota = h.etcd.Used, h.etcd.Quota
 	db.View(func(s *meta.State) {
 		m.state, m.ID = s, s.Cluster.ID
 		for _, v := range s.Volumes {
@@ -138,28 +156,25 @@ func summarise(db *meta.DB, answers map[slot.DiskID]answer) Cluster {
 		m.addExtents()
 		m.addVolumes()
 		m.addNodes()
+		slices.SortFunc(m.Nodes, func(a, b Node) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Disk, b.Disk)) })
+		slices.SortFunc(m.Volumes, func(a, b Volume) int { return cmp.Compare(a.Name, b.Name) })
+		m.judge()
 	})
-	slices.SortFunc(m.Nodes, func(a, b Node) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Disk, b.Disk)) })
-	slices.SortFunc(m.Volumes, func(a, b Volume) int { return cmp.Compare(a.Name, b.Name) })
 	slices.SortFunc(m.Snapshots, func(a, b Snapshot) int { return cmp.Compare(a.Name, b.Name) })
 	return m.Cluster
 }
 
 func (m *summary) running(id slot.DiskID) bool { return m.state.Live[id] && m.answers[id].err == nil }
 
-func (m *summary) copies(e meta.Extent) (n int) {
+// copies counts those that are in one failure domain as one.
+func (m *summary) copies(e meta.Extent) int {
+	domains := make([]string, 0, meta.MaxCopies)
 	for _, id := range e.Replicas {
-		if m.running(id) {
-			n++
+		if domain := m.state.Disks[id].Domain; m.running(id) && !slices.Contains(domains, domain) {
+			domains = append(domains, domain)
 		}
 	}
-	return n
-}
-
-func (m *summary) worsen(health string) {
-	if m.Health != Unavailable && health != Healthy {
-		m.Health = health
-	}
+	return len(domains)
 }
 
 func (m *summary) addExtents() {
@@ -216,30 +231,18 @@ func (m *summary) addCopies(e meta.Extent) {
 	}
 	if copies == 0 {
 		m.UnavailableExtents++
-		m.worsen(Unavailable)
 	} else if copies < e.Copies {
 		m.DegradedExtents++
-		m.worsen(Degraded)
 	}
 }
 
 func (m *summary) addVolumes() {
-	domains := m.state.Domains(func(d meta.Disk) bool { return m.running(d.ID) })
 	for id, v := range m.volumes {
 		v.Live = 0
 		for extent, slots := range m.state.Roots[id].Usage {
 			v.Live += int64(slots) * block.Size
 			v.LeastCopies = min(v.LeastCopies, m.copies(m.state.Extents[extent]))
 		}
-		switch {
-		case v.LeastCopies == 0 || domains < min(v.Copies, 2):
-			v.Health = Unavailable
-		case v.LeastCopies < v.Copies || domains < v.Copies:
-			v.Health = Degraded
-		default:
-			v.Health = Healthy
-		}
-		m.worsen(v.Health)
 		m.Volumes = append(m.Volumes, *v)
 	}
 }
@@ -255,13 +258,10 @@ func (m *summary) addNodes() {
 		case !m.running(id):
 			n.State = Down
 			if err := m.answers[id].err; err != nil {
-				n.Cause = err.Error()
+				n.Cause = strings.TrimPrefix(err.Error(), "node "+d.Name+": ")
 			}
 		case d.Draining:
 			n.State = Draining
-		}
-		if n.State == Failed || n.State == Down || n.Full || n.LostBlocks > 0 || n.ScrubFailure != "" {
-			m.worsen(Degraded)
 		}
 		m.Nodes = append(m.Nodes, n)
 	}

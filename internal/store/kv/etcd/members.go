@@ -8,6 +8,7 @@ import (
 	"math"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -35,6 +36,7 @@ var errMoved = errors.New("the connection has moved to another member, or was ma
 type member struct {
 	url    string
 	client *clientv3.Client
+	space  atomic.Pointer[space]
 	pb.KVClient
 	pb.LeaseClient
 	pb.WatchClient
