@@ -1,184 +1,140 @@
 // Package index maps the blocks of a volume to their slots.
 //
-// It is a radix tree of four levels whose pages hold 512 places, and so fill
-// one slot each. Leaves hold no pointers. A leaf whose slots are consecutive
-// collapses into one entry of its parent, and an empty page vanishes.
+// Its unit is the run: blocks that lie in consecutive slots. So its cost, in
+// memory and stored, follows what has been written and not how far apart.
+//
+// It is stored as a list of pages, of which later ones override earlier ones. A
+// patch has the runs that changed between two checkpoints. A cover has all the
+// runs of some range. When the list grows long, checkpoints also write covers,
+// sweeping round the volume, and the pages that those hide are dropped.
 package index
 
 import (
-	"github.com/farwire/farwire/internal/store/block"
+	"iter"
+
 	"github.com/farwire/farwire/internal/store/slot"
 )
 
-const (
-	fanoutBits = 9
-	fanout     = 1 << fanoutBits
-	topLevel   = 3 // leaves are level 0
+// Blocks is how many blocks an index can map.
+const Blocks = 1 << 32
 
-	// Blocks is how many blocks an index can map.
-	Blocks = 1 << (fanoutBits * (topLevel + 1))
-)
+var everything = slot.Range{Count: Blocks}
 
-type entries [fanout]slot.Place
-
-// A page must fill a block exactly.
-var _ [block.Size]byte = [fanout * 8]byte{}
-
-type page struct {
-	// In a leaf, each block's place. One level up, where each collapsed leaf starts.
-	entries  *entries
-	children *[fanout]*page // nil in a leaf
-	used     int            // entries and children
-	saved    slot.Place     // its stored copy; none if it has changed since
-	captured bool           // unchanged since an Image took it, and shares its entries
+// Run is blocks that lie in consecutive slots, or are all holes or all lost.
+type Run struct {
+	slot.Range
+	Place slot.Place
 }
+
+func between(first, end int64) slot.Range { return slot.Range{First: first, Count: end - first} }
+
+func runOf(first, end int64, at slot.Place) Run { return Run{between(first, end), at} }
 
 // Index is not safe for concurrent use.
 type Index struct {
-	top    *page
-	usage  map[slot.ExtentID]int
-	blocks int64
-	dirty  int
+	tree
+	usage        map[slot.ExtentID]int // by blocks
+	mapped, lost int64
+
+	stored  *stored
+	changed []change // since the last image that was adopted
 }
 
+// change is a range's first block in the high half and its last in the low, so that they sort.
+type change uint64
+
+func changeOf(r slot.Range) change  { return change(r.First)<<32 | change(r.End()-1) }
+func (c change) blocks() slot.Range { return between(int64(c>>32), int64(uint32(c))+1) }
+
 // New returns an index of no blocks.
-func New() *Index { return &Index{usage: map[slot.ExtentID]int{}} }
+func New() *Index { return &Index{usage: map[slot.ExtentID]int{}, stored: &stored{}} }
 
 // Mapped returns how many blocks have a slot.
-func (x *Index) Mapped() int64 { return x.blocks }
+func (x *Index) Mapped() int64 { return x.mapped }
 
-// Dirty returns how many pages a checkpoint would write.
-func (x *Index) Dirty() int { return x.dirty }
+// Lost returns how many blocks are at slot.Lost.
+func (x *Index) Lost() int64 { return x.lost }
+
+// Dirty reports whether a checkpoint has anything to write.
+func (x *Index) Dirty() bool {
+	return len(x.changed) > 0 || x.stored.exceeds(bloated, x.top.count())
+}
+
+// BlocksIn returns how many slots of an extent hold mapped blocks.
+func (x *Index) BlocksIn(extent slot.ExtentID) int { return x.usage[extent] }
 
 // Needs returns how many slots of an extent hold mapped blocks or saved pages.
-func (x *Index) Needs(extent slot.ExtentID) int { return x.usage[extent] }
-
-// reach is how many blocks one entry of a page covers.
-func reach(level int) int64 { return 1 << (fanoutBits * level) }
-
-func entryOf(number int64, level int) int { return int(number >> (fanoutBits * level) % fanout) }
+func (x *Index) Needs(extent slot.ExtentID) int { return x.usage[extent] + x.stored.usage[extent] }
 
 // Find returns the place of r's first block, and how many of its blocks, at
 // least one, follow on in consecutive slots or likewise have no place.
-func (x *Index) Find(r slot.Range) (slot.Place, int64) {
-	p := x.top
-	if p == nil {
-		return 0, r.Count
-	}
-	for level := topLevel; level > 0; level-- {
-		i := entryOf(r.First, level)
-		if p.children[i] == nil {
-			within := r.First % reach(level)
-			return p.entries[i].Plus(int(within)), min(r.Count, reach(level)-within)
-		}
-		p = p.children[i]
-	}
-	i := entryOf(r.First, 0)
-	return p.entries[i], int64(p.entries.run(i, int(min(r.Count, fanout))))
-}
+func (x *Index) Find(r slot.Range) (slot.Place, int64) { return x.find(r) }
 
-// run counts the entries from i that follow on, up to limit.
-func (e *entries) run(i, limit int) int {
-	n := 1
-	for n < limit && i+n < fanout && e[i+n] == e[i].Plus(n) {
-		n++
-	}
-	return n
-}
+// Runs yields the runs in r in order, without holes. The index must not change meanwhile.
+func (x *Index) Runs(r slot.Range) iter.Seq[Run] { return x.within(r) }
 
-// Set maps r to the slots from at, or to nothing if at is no place.
+// Set maps r to the slots from at, or to nothing if at is no place, or to slot.Lost.
 func (x *Index) Set(r slot.Range, at slot.Place) {
-	if r.Count > 0 && (x.top != nil || at != 0) {
-		x.top = x.set(x.top, topLevel, r, at)
+	if !x.put(r, at) {
+		return
+	}
+	switch last := len(x.changed) - 1; {
+	case last == 0 && x.changed[0] == changeOf(everything):
+	case last >= 0 && x.changed[last].blocks().End() == r.First:
+		x.changed[last] = changeOf(between(x.changed[last].blocks().First, r.End()))
+	case int64(last) > x.top.count()+pageRuns: // so the list never outgrows the index
+		x.changed = []change{changeOf(everything)}
+	default:
+		x.changed = append(x.changed, changeOf(r))
 	}
 }
 
-// set changes a range that lies within p, and returns what is left of p.
-func (x *Index) set(p *page, level int, r slot.Range, at slot.Place) *page {
-	if p == nil {
-		p = x.newPage(level)
+// put is Set for what is stored already. It reports whether anything changed.
+func (x *Index) put(r slot.Range, at slot.Place) (changed bool) {
+	if r.Count == 1 {
+		old := x.swap(r.First, at)
+		x.count(at, 1)
+		x.count(old, -1)
+		return old != at
 	}
-	x.touch(p)
-	for r.Count > 0 {
-		part := slot.Range{First: r.First, Count: min(r.Count, reach(level)-r.First%reach(level))}
-		i := entryOf(r.First, level)
-		p.used -= p.occupied(i)
-		if level == 0 {
-			x.countBlocks(p.entries[i], -1)
-			x.countBlocks(at, 1)
-			p.entries[i] = at
-		} else {
-			x.setChild(p, level, i, part, at)
+	for old := range x.within(r) {
+		x.count(old.Place, -old.Count)
+		changed = true
+	}
+	if changed = changed || at != 0 && r.Count > 0; changed {
+		x.count(at, r.Count)
+		x.set(r, at)
+	}
+	return changed
+}
+
+func (x *Index) count(at slot.Place, n int64) {
+	switch at {
+	case 0:
+	case slot.Lost:
+		x.lost += n
+	default:
+		x.mapped += n
+		if x.usage[at.Extent()] += int(n); n < 0 && x.usage[at.Extent()] == 0 {
+			delete(x.usage, at.Extent())
 		}
-		p.used += p.occupied(i)
-		r.First, r.Count, at = r.First+part.Count, r.Count-part.Count, at.Plus(int(part.Count))
 	}
-	if p.used == 0 {
-		x.dirty--
-		return nil
-	}
-	return p
 }
 
-func (x *Index) setChild(p *page, level, i int, r slot.Range, at slot.Place) {
-	child := p.children[i]
-	if start := p.entries[i]; start != 0 {
-		child, p.entries[i] = x.newPage(0), 0
-		for j := range child.entries {
-			child.entries[j] = start.Plus(j)
+// runsPerStep keeps a step short, as the caller holds a lock.
+const runsPerStep = 16384
+
+// Select is one step in finding the runs whose first place passes a test.
+// Start from 0, and go on from next until that is Blocks.
+func (x *Index) Select(from int64, wanted func(slot.Place) bool) (runs []Run, next int64) {
+	seen := 0
+	for run := range x.within(between(from, Blocks)) {
+		if seen++; seen > runsPerStep {
+			return runs, run.First
 		}
-		child.used = fanout
+		if wanted(run.Place) {
+			runs = append(runs, run)
+		}
 	}
-	if child != nil || at != 0 {
-		child = x.set(child, level-1, r, at)
-	}
-	if level == 1 && child != nil && child.used == fanout && child.entries.run(0, fanout) == fanout {
-		p.entries[i], child = child.entries[0], nil
-		x.dirty--
-	}
-	p.children[i] = child
-}
-
-func (p *page) occupied(i int) int {
-	if p.entries[i] != 0 || p.children != nil && p.children[i] != nil {
-		return 1
-	}
-	return 0
-}
-
-func (x *Index) newPage(level int) *page {
-	p := &page{entries: new(entries)}
-	if level > 0 {
-		p.children = new([fanout]*page)
-	}
-	x.dirty++
-	return p
-}
-
-// touch readies p for a change. Its ancestors must be touched too.
-func (x *Index) touch(p *page) {
-	if p.saved != 0 {
-		x.count(p.saved, -1)
-		p.saved = 0
-		x.dirty++
-	}
-	if p.captured {
-		private := *p.entries
-		p.entries, p.captured = &private, false
-	}
-}
-
-func (x *Index) countBlocks(at slot.Place, n int) {
-	if at != 0 {
-		x.blocks += int64(n)
-		x.count(at, n)
-	}
-}
-
-func (x *Index) count(at slot.Place, n int) {
-	if left := x.usage[at.Extent()] + n; left != 0 {
-		x.usage[at.Extent()] = left
-	} else {
-		delete(x.usage, at.Extent())
-	}
+	return runs, Blocks
 }

@@ -1,8 +1,10 @@
 package index
 
 import (
+	"errors"
 	"maps"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"testing"
 
@@ -13,160 +15,361 @@ import (
 
 // shelf hands out places as a log would, and keeps pages.
 type shelf struct {
-	next  slot.Place
-	pages map[slot.Place][]byte
+	next          slot.Place
+	extentSlots   int
+	pages         map[slot.Place][]byte
+	written       int
+	low, refusing bool
 }
 
-func newShelf() *shelf { return &shelf{slot.At(1, 0), map[slot.Place][]byte{}} }
+// newShelf has IDs of the most bits, far apart.
+func newShelf(extentSlots int) *shelf {
+	return &shelf{next: slot.At(1<<42, 0), extentSlots: extentSlots, pages: map[slot.Place][]byte{}}
+}
 
 func (s *shelf) take(n int) slot.Place {
-	if s.next.Slot()+n > 4096 {
-		s.next = slot.At(s.next.Extent()+1, 0)
+	if s.next.Slot()+n > s.extentSlots {
+		s.next = slot.At(s.next.Extent()+100_003, 0)
 	}
 	s.next += slot.Place(n)
 	return s.next - slot.Place(n)
 }
 
-func (s *shelf) write(places []slot.Place, pages []byte) error {
+func (s *shelf) Write(places []slot.Place, pages []byte) error {
+	if s.refusing {
+		return errors.New("refused")
+	}
 	for i := range places {
 		places[i] = s.take(1)
 		s.pages[places[i]] = slices.Clone(pages[i*block.Size:][:block.Size])
 	}
+	s.written += len(places)
 	return nil
 }
 
-func (s *shelf) read(places []slot.Place, pages []byte) error {
+func (s *shelf) Read(places []slot.Place, pages []byte) (lost []int, err error) {
 	for i, at := range places {
-		copy(pages[i*block.Size:], s.pages[at])
+		if copy(pages[i*block.Size:], s.pages[at]) == 0 {
+			lost = append(lost, i)
+		}
 	}
-	return nil
+	return lost, nil
 }
 
-func contents(x *Index) map[int64]slot.Place {
-	all := map[int64]slot.Place{}
+func (s *shelf) Low() bool { return s.low }
+
+// keep deletes the extents that a root does not use.
+func (s *shelf) keep(root Root) {
+	maps.DeleteFunc(s.pages, func(at slot.Place, _ []byte) bool { return root.Usage[at.Extent()] == 0 })
+}
+
+func (s *shelf) save(t testing.TB, x *Index) Root {
+	t.Helper()
+	image := x.Capture(s.next)
+	defer x.Release(image)
+	if err := image.Save(s, nil); err != nil {
+		t.Fatal(err)
+	}
+	return image.Root
+}
+
+// load checks the root's counts too.
+func (s *shelf) load(t testing.TB, root Root) *Index {
+	t.Helper()
+	x, damage, err := Load(root, s)
+	if err != nil || damage != nil {
+		t.Fatalf("loading gave %v, with damage: %v", err, damage != nil)
+	}
+	usage := maps.Clone(x.usage)
+	for id, pages := range x.stored.usage {
+		usage[id] += pages
+	}
+	if !maps.Equal(usage, root.Usage) || x.Mapped() != root.Mapped || x.Lost() != root.Lost {
+		t.Fatalf("the index has %d blocks and %d lost in %v, and its root says %+v", x.Mapped(), x.Lost(), usage, root)
+	}
+	return x
+}
+
+func (x *Index) storedPages() (pages int) {
+	for _, n := range x.stored.usage {
+		pages += n
+	}
+	return pages
+}
+
+type model map[int64]slot.Place
+
+func (m model) set(r slot.Range, at slot.Place) {
+	for i := range r.Count {
+		if m[r.First+i] = at.Plus(int(i)); at == 0 {
+			delete(m, r.First+i)
+		}
+	}
+}
+
+// check finds every run, and so every hole too.
+func (m model) check(t *testing.T, what string, x *Index) {
+	t.Helper()
+	var found int64
 	for first := int64(0); first < Blocks; {
-		at, n := x.Find(slot.Range{First: first, Count: Blocks - first})
-		for i := int64(0); at != 0 && i < n; i++ {
-			all[first+i] = at.Plus(int(i))
+		at, n := x.Find(between(first, Blocks))
+		for i := int64(0); at != 0 && i < n; i, found = i+1, found+1 {
+			if m[first+i] != at.Plus(int(i)) {
+				t.Fatalf("%s has block %d in %v, not %v", what, first+i, at.Plus(int(i)), m[first+i])
+			}
 		}
 		first += n
 	}
-	return all
+	if found != int64(len(m)) || x.Mapped()+x.Lost() != found {
+		t.Fatalf("%s has %d blocks and counts %d and %d lost; want %d", what, found, x.Mapped(), x.Lost(), len(m))
+	}
+}
+
+func one(block int64) slot.Range { return slot.Range{First: block, Count: 1} }
+
+// randomRange favours the borders of nodes, and places where runs crowd.
+func randomRange(random *rand.Rand) slot.Range {
+	r := one([]int64{0, 1<<14 - 1024, 1<<29 - 1024, Blocks - 4096}[random.IntN(4)] + random.Int64N(2048))
+	switch n := random.IntN(1000); {
+	case n < 2:
+		r.Count += random.Int64N(1500)
+	case n < 50:
+		r.Count += random.Int64N(20)
+	case n < 600:
+		r.First = random.Int64N([]int64{1 << 17, Blocks}[n%2])
+	}
+	return r
 }
 
 func TestIndexAgreesWithAMapThroughCheckpointsAndEvictions(t *testing.T) {
 	random := rand.New(rand.NewPCG(testenv.Seed(t), 0))
-	x, s, want := New(), newShelf(), map[int64]slot.Place{}
-	change := func() {
-		r := slot.Range{First: []int64{0, 1<<18 - 1024, 1<<27 - 1024, 1<<32 - 4096}[random.IntN(4)], Count: 1 + random.Int64N([]int64{2, 40, 1500}[random.IntN(3)])}
-		r.First += random.Int64N(2048)
-		var at slot.Place
-		if random.IntN(3) > 0 {
-			at = s.take(int(r.Count))
-		}
-		x.Set(r, at)
-		for i := range r.Count {
-			if want[r.First+i] = at.Plus(int(i)); at == 0 {
-				delete(want, r.First+i)
+	x, s, want := New(), newShelf(2048), model{}
+	change := func(most int) {
+		for range random.IntN(most) {
+			r, at := randomRange(random), []slot.Place{0, 0, slot.Lost, 1, 1, 1, 1, 1}[random.IntN(8)]
+			if at == 1 {
+				at = s.take(int(r.Count))
 			}
+			x.Set(r, at)
+			want.set(r, at)
 		}
 	}
-	for range 40 {
-		for range random.IntN(12) {
-			change()
+	deepest := 0
+	for round := range 150 {
+		change([]int{3, 100, 400, 2500}[random.IntN(4)])
+		if round%70 == 69 {
+			x.Set(between(3000, Blocks-3000), 0)
+			maps.DeleteFunc(want, func(block int64, _ slot.Place) bool { return block >= 3000 && block < Blocks-3000 })
 		}
-		image, then := x.Capture(), maps.Clone(want)
-		change()
-		if err := image.Save(s.write); err != nil {
-			t.Fatal(err)
+		victims := map[slot.ExtentID]bool{}
+		for _, id := range slices.Sorted(maps.Keys(x.stored.usage)) {
+			victims[id] = id != s.next.Extent() && random.IntN(20) == 0
 		}
-		if change(); random.IntN(4) > 0 { // else it failed to commit
-			x.Adopt(image)
-		}
-		loaded, err := Load(image.Top, s.read)
-		if err != nil || !maps.Equal(contents(loaded), then) || !maps.Equal(loaded.usage, image.Usage) || loaded.Mapped() != int64(len(then)) {
-			t.Fatalf("the loaded index is not the one captured: %v", err)
-		}
-		if !maps.Equal(contents(x), want) || x.Mapped() != int64(len(want)) {
-			t.Fatal("the index differs from the map")
-		}
-		victim := s.next.Extent() - 1 - slot.ExtentID(random.IntN(int(s.next.Extent())))
-		for next := int64(0); next < Blocks && victim > 0; {
+		for next := int64(0); next < Blocks; {
 			var runs []Run
-			runs, next = x.Evict(map[slot.ExtentID]bool{victim: true}, next)
+			runs, next = x.Select(next, func(at slot.Place) bool { return victims[at.Extent()] })
 			for _, run := range runs {
 				at := s.take(int(run.Count))
 				x.Set(run.Range, at)
-				for i := range run.Count {
-					want[run.First+i] = at.Plus(int(i))
-				}
+				want.set(run.Range, at)
 			}
 		}
-		if x.Needs(victim) != 0 {
-			t.Fatalf("%d slots are left in an evicted extent", x.Needs(victim))
+		image, then := x.Capture(s.next), maps.Clone(want)
+		change(100)
+		s.low, s.refusing = random.IntN(4) == 0, random.IntN(8) == 0
+		err := image.Save(s, victims)
+		change(10)
+		if x.Release(image); err != nil {
+			continue
+		}
+		for id, leave := range victims {
+			if leave && image.Usage[id] > 0 {
+				t.Fatalf("%d slots are left in an evicted extent", image.Usage[id])
+			}
+		}
+		s.keep(image.Root)
+		loaded := s.load(t, image.Root)
+		then.check(t, "the loaded index", loaded)
+		if round%10 == 0 {
+			want.check(t, "the index", x)
+			x, want = loaded, then
+		}
+		for p := range all(x.stored.pages) {
+			deepest = max(deepest, p.depth)
 		}
 	}
-	x.Set(slot.Range{Count: Blocks}, 0)
-	if x.top != nil || len(x.usage) != 0 || x.Dirty() != 0 || x.Mapped() != 0 {
-		t.Errorf("an emptied index is %+v", x)
+	x.Set(everything, 0)
+	s.refusing = true
+	if root := s.save(t, x); x.top != nil || len(root.Usage)+len(root.Pages) != 0 || x.Dirty() || deepest == 0 {
+		t.Errorf("an emptied index has the root %+v, after directories %d deep", root, deepest)
 	}
 }
 
-func TestEvictionGoesInSteps(t *testing.T) {
+func TestSelectionGoesInSteps(t *testing.T) {
 	x, found, steps := New(), 0, 0
-	for i := range 200 {
-		x.Set(slot.Range{First: int64(i) * 5000, Count: 1}, slot.At(1, i))
+	for i := range 3*runsPerStep + 1 {
+		x.Set(one(int64(i)*5000), slot.At(1, i))
 	}
 	for next := int64(0); next < Blocks; steps++ {
 		var runs []Run
-		runs, next = x.Evict(map[slot.ExtentID]bool{1: true}, next)
+		runs, next = x.Select(next, func(at slot.Place) bool { return at.Slot()%2 == 1 })
 		found += len(runs)
 	}
-	if found != 200 || steps != 4 {
+	if found != 3*runsPerStep/2 || steps != 4 {
 		t.Errorf("found %d blocks in %d steps", found, steps)
 	}
 }
 
-func TestRunsCollapseAndOnlyChangedPagesAreSaved(t *testing.T) {
-	x, s := New(), newShelf()
-	for i := range 4096 {
-		x.Set(slot.Range{First: int64(i), Count: 1}, s.take(1))
-	}
-	for _, want := range []int{topLevel, 0} {
-		image, before := x.Capture(), len(s.pages)
-		if err := image.Save(s.write); err != nil || len(s.pages)-before != want || x.Dirty() != want {
-			t.Fatalf("saved %d pages, with %d dirty, %v; want %d", len(s.pages)-before, x.Dirty(), err, want)
+func heap() int64 {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return int64(stats.HeapAlloc)
+}
+
+func TestCostFollowsTheBlocksAndNotTheSpan(t *testing.T) {
+	const blocks = 1 << 16
+	random := rand.New(rand.NewPCG(testenv.Seed(t), 0))
+	// thinned bursts nodes, and trims them to the fewest runs that keep them so.
+	thinned := func(block func(group, i int64) int64) func(*Index, *shelf) {
+		return func(x *Index, s *shelf) {
+			for group := range int64(blocks / shortList) {
+				for i := range int64(longList + 1) {
+					x.Set(one(block(group, i)), s.take(2))
+				}
+				for i := int64(shortList + 1); i <= longList; i++ {
+					x.Set(one(block(group, i)), 0)
+				}
+			}
 		}
-		x.Adopt(image)
+	}
+	each := func(block func(i int64) int64) func(*Index, *shelf) {
+		return func(x *Index, s *shelf) {
+			for i := range int64(blocks) {
+				x.Set(one(block(i)), s.take(1))
+			}
+		}
+	}
+	for _, c := range []struct {
+		name           string
+		write          func(*Index, *shelf)
+		memory, stored float64 // bytes for a block
+	}{
+		{"in order", each(func(i int64) int64 { return i }), 0.5, 0.1},
+		{"shuffled", each(func(i int64) int64 { return i * 40503 % blocks }), 20, 10},
+		{"at random", each(func(int64) int64 { return random.Int64N(Blocks) }), 48, 12},
+		{"evenly apart", each(func(i int64) int64 { return i << 16 }), 48, 12},
+		{"thin leaves", thinned(func(group, i int64) int64 { return group<<23 + i }), 64, 12},
+		{"thin branches", thinned(func(group, i int64) int64 { return group<<23 + i%fanout<<leafBits + i }), 64, 12},
+		{"lone runs", thinned(func(group, i int64) int64 { return group<<23 + min(i, fanout-1)<<leafBits + i }), 64, 12},
+	} {
+		s, before := newShelf(slot.PerExtent), heap()
+		x := New()
+		c.write(x, s)
+		memory := float64(heap()-before) / float64(x.Mapped())
+		s.save(t, x)
+		stored := float64(s.written*block.Size) / float64(x.Mapped())
+		if t.Logf("%s: %.2f bytes a block in memory, %.2f stored", c.name, memory, stored); memory > c.memory || stored > c.stored {
+			t.Errorf("%s costs more than %v in memory or %v stored", c.name, c.memory, c.stored)
+		}
+	}
+}
+
+func TestCheckpointsWriteInProportionToScatteredChanges(t *testing.T) {
+	const blocks, changes, rounds = 200_000, 2000, 300
+	random := rand.New(rand.NewPCG(testenv.Seed(t), 0))
+	x, s := New(), newShelf(slot.PerExtent)
+	for i := range int64(blocks) {
+		x.Set(one(i*20011), s.take(1))
+	}
+	s.save(t, x)
+	root, total := Root{}, 0
+	for range rounds {
+		for range changes {
+			x.Set(one(random.Int64N(blocks)*20011), s.take(1))
+		}
+		s.written = 0
+		if root = s.save(t, x); s.written*block.Size > 80*changes || x.storedPages()*block.Size > 32*blocks || len(root.Pages) > 2000 {
+			t.Fatalf("%d changes took %d pages, of %d, with %d bytes in the root", changes, s.written, x.storedPages(), len(root.Pages))
+		}
+		total += s.written
+	}
+	if s.load(t, root); total*block.Size > 32*changes*rounds {
+		t.Errorf("%d changes took %d pages", changes*rounds, total)
+	}
+
+	s.written, s.low = 0, true
+	if s.save(t, x); s.written != 0 {
+		t.Errorf("no change took %d pages", s.written)
+	}
+	before := x.storedPages()
+	for i := range int64(500) {
+		x.Set(one(i*20011), 0)
+		s.save(t, x)
+	}
+	if grown := x.storedPages() - before; grown > 4 {
+		t.Errorf("small checkpoints have added %d pages", grown)
+	}
+	x.Set(between(10_000*20011, Blocks), 0)
+	for i := 0; x.Dirty() && i < 10; i++ {
+		s.save(t, x)
+	}
+	if x.Dirty() || int64(x.storedPages()*block.Size) > 64*x.Mapped() {
+		t.Errorf("%d blocks are left with %d pages", x.Mapped(), x.storedPages())
+	}
+}
+
+func TestAnUnreadablePageIsWrittenAfreshWhenItMustMove(t *testing.T) {
+	x, s := New(), newShelf(1000)
+	for i := range int64(3000) {
+		x.Set(one(i*2), s.take(1))
+	}
+	s.save(t, x)
+	victim := s.next.Extent()
+	clear(s.pages)
+	image := x.Capture(s.take(1000))
+	if err := image.Save(s, map[slot.ExtentID]bool{victim: true}); err != nil || s.load(t, image.Root).Mapped() != 3000 {
+		t.Errorf("saving gave %v", err)
 	}
 }
 
 func TestOverwritingAllocatesNothing(t *testing.T) {
-	x, i := New(), 0
-	if allocations := testing.AllocsPerRun(1000, func() {
-		r := slot.Range{First: int64(i * 7 % fanout), Count: 1}
-		x.Set(r, slot.At(1, i))
-		x.Find(r)
-		i++
-	}); allocations != 0 {
-		t.Errorf("%v allocations for each block", allocations)
+	for _, apart := range []int64{1, 1 << 20} {
+		x, i := New(), 0
+		write := func() {
+			r := one(int64(i*7%2048) * apart)
+			x.Set(r, slot.At(1, i))
+			x.Find(r)
+			i++
+		}
+		for range 2048 {
+			write()
+		}
+		if allocations := testing.AllocsPerRun(1000, write); allocations != 0 {
+			t.Errorf("%v allocations for each block", allocations)
+		}
 	}
 }
 
-func FuzzLoad(f *testing.F) {
-	f.Add([]byte{1, 0, 0x10, 0, 0, 0, 0, 0}, []byte{2, 0, 0x10, 0, 0, 0, 0, 0}, []byte{0, 0, 0x20, 0, 0, 0, 0, 0x80})
-	f.Fuzz(func(t *testing.T, top, middle, low []byte) {
-		x, err := Load(slot.At(1, 0), func(places []slot.Place, pages []byte) error {
-			clear(pages)
-			for i, at := range places {
-				copy(pages[i*block.Size:][:block.Size], [][]byte{top, middle, low}[at.Slot()%3])
-			}
-			return nil
-		})
-		if err == nil {
-			if x.Set(slot.Range{Count: Blocks}, 0); x.Mapped() != 0 {
-				t.Errorf("%d blocks are left", x.Mapped())
-			}
+func BenchmarkRandomBlocks(b *testing.B) {
+	const blocks = 1 << 18
+	for name, apart := range map[string]int64{"dense": 1, "thin": 64} {
+		x, s := New(), newShelf(slot.PerExtent)
+		block := func(i int) slot.Range { return one(int64(i) * 162013 % blocks * apart) }
+		for i := range blocks {
+			x.Set(block(i), s.take(1))
 		}
-	})
+		b.Run(name+"/find", func(b *testing.B) {
+			for i := 0; b.Loop(); i++ {
+				x.Find(block(i))
+			}
+		})
+		b.Run(name+"/set", func(b *testing.B) {
+			for i := 0; b.Loop(); i++ {
+				if x.Set(block(i), s.take(1)); i%slot.PerExtent == 0 {
+					x.changed = nil
+				}
+			}
+		})
+	}
 }

@@ -70,10 +70,18 @@ type Owner struct {
 
 // Root is a checkpoint of a volume's index.
 type Root struct {
-	Page   slot.Place `json:"page"`   // the index's top page; none if it is empty
-	Log    slot.Place `json:"log"`    // the volume's slots from here on are not in the index
-	Blocks int64      `json:"blocks"` // how many the index maps
+	Pages  []byte     `json:"pages,omitzero"`  // lists the index's pages
+	Page   slot.Place `json:"page,omitzero"`   // the top page of an index of format 1, beneath those
+	Log    slot.Place `json:"log"`             // the volume's slots from here on are not in the index
+	Synced slot.Place `json:"synced,omitzero"` // those before here, such as the pages, are on every copy
+	Blocks int64      `json:"blocks"`          // how many the index maps
+	Lost   int64      `json:"lost,omitzero"`   // and how many it has as lost
 	Usage  Usage      `json:"usage"`
+
+	// History is how far the index follows the log of each volume whose extents it uses.
+	History map[VolumeID]slot.Place `json:"history,omitzero"`
+	// Absent lists extents that a salvage could not reach. Reads do not wait for them.
+	Absent []slot.ExtentID `json:"absent,omitzero"`
 }
 
 // Snapshot is a root that no longer changes.

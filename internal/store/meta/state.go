@@ -139,7 +139,7 @@ func (s *State) Settled(e Extent) (slots int) {
 		return e.Length
 	}
 	root := s.Roots[e.Volume]
-	for _, end := range []slot.Place{root.Log, root.Page.Plus(1)} {
+	for _, end := range []slot.Place{root.Log, root.Synced, root.Page.Plus(1)} {
 		if end.Extent() == e.ID {
 			slots = max(slots, min(end.Slot(), slot.PerExtent))
 		}

@@ -34,6 +34,9 @@ type Place uint64
 
 const slotBits = 20
 
+// Lost is where an index has a block whose data is gone. No extent has it.
+const Lost Place = 1 << 63
+
 // At returns the place of a slot.
 func At(extent ExtentID, slot int) Place { return Place(extent)<<slotBits | Place(slot) }
 
@@ -43,10 +46,10 @@ func (p Place) Extent() ExtentID { return ExtentID(p >> slotBits) }
 // Slot returns p's number within its extent.
 func (p Place) Slot() int { return int(p & (1<<slotBits - 1)) }
 
-// Plus returns the place n slots on. No place stays no place.
+// Plus returns the place n slots on. No place and Lost stay as they are.
 func (p Place) Plus(n int) Place {
-	if p == 0 {
-		return 0
+	if p&^Lost == 0 {
+		return p
 	}
 	return p + Place(n)
 }
@@ -127,6 +130,9 @@ func (b Batch) Valid(i int, at Place) bool {
 
 // Range is consecutive blocks of a volume.
 type Range struct{ First, Count int64 }
+
+// End returns the block after the last.
+func (r Range) End() int64 { return r.First + r.Count }
 
 // Overlaps reports whether the ranges share a block.
 func (r Range) Overlaps(o Range) bool { return r.First < o.First+o.Count && o.First < r.First+r.Count }

@@ -145,8 +145,8 @@ func (t *tidier) collect(p policy) (collected bool, err error) {
 	for next := int64(0); next < index.Blocks; {
 		var runs []index.Run
 		v.mu.Lock()
-		if needed := func(id slot.ExtentID) bool { return v.index.Needs(id) > 0 }; anyKey(victims, needed) {
-			runs, next = v.index.Evict(victims, next)
+		if needed := func(id slot.ExtentID) bool { return v.index.BlocksIn(id) > 0 }; anyKey(victims, needed) {
+			runs, next = v.index.Select(next, func(at slot.Place) bool { return victims[at.Extent()] })
 		} else {
 			next = index.Blocks
 		}
@@ -158,7 +158,7 @@ func (t *tidier) collect(p policy) (collected bool, err error) {
 		}
 	}
 	t.collected.Store(int64(time.Since(t.born)) + 1)
-	if err := t.save(); err != nil {
+	if err := t.save(victims); err != nil {
 		return false, err
 	}
 	t.collected.Store(int64(time.Since(t.born)) + 1)

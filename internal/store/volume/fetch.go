@@ -3,6 +3,7 @@ package volume
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -104,7 +105,8 @@ func (v *Volume) fetch(places []slot.Place, b slot.Batch) error {
 			byExtent[at.Extent()] = append(byExtent[at.Extent()], i)
 		}
 	}
-	for id, indices := range byExtent {
+	for _, id := range slices.Sorted(maps.Keys(byExtent)) {
+		indices := byExtent[id]
 		e, exists := v.db.Extent(id)
 		if !exists {
 			return fmt.Errorf("extent %d has been deleted", id)

@@ -6,7 +6,6 @@ import (
 	"slices"
 
 	"github.com/farwire/farwire/internal/store/block"
-	"github.com/farwire/farwire/internal/store/index"
 	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/peers"
 	"github.com/farwire/farwire/internal/store/slot"
@@ -38,7 +37,7 @@ func (v *Volume) recover() error {
 		}
 	})
 	if err := v.load(root); err != nil {
-		return err
+		return withAdvice(err)
 	}
 	slices.Sort(ids)
 	v.log.next = root.Log
@@ -58,16 +57,6 @@ func withAdvice(err error) error {
 	if _, fromNode := errors.AsType[*peers.Error](err); fromNode || errors.Is(err, peers.ErrDamaged) {
 		return fmt.Errorf("%w\nBring the missing nodes back. If they are lost, --salvage goes on with what is left, and may lose recent writes", err)
 	}
-	return err
-}
-
-func (v *Volume) load(root meta.Root) (err error) {
-	tags := make([]byte, slot.PerCall*slot.TagSize)
-	v.index, err = index.Load(root.Page, func(places []slot.Place, pages []byte) error {
-		return v.persist(v.deadline(), func() error {
-			return v.fetch(places, slot.Batch{Tags: tags[:len(places)*slot.TagSize], Data: pages})
-		})
-	})
 	return err
 }
 

@@ -16,10 +16,6 @@ import (
 const (
 	tidyEvery = time.Second     // while there is activity; an idle volume has no timer
 	idleAfter = 2 * time.Second // without a change from the user
-	// A checkpoint is due when the log is this many times as long as the
-	// checkpoint would be, and at least an extent. That bounds both what
-	// checkpoints add to writes, and replay in terms of the index.
-	logPerPage = 8
 )
 
 // tidier makes checkpoints and snapshots and collects garbage, one at a time.
@@ -36,17 +32,21 @@ type tidier struct {
 	collected atomic.Int64 // when garbage was last let go, in nanoseconds from born
 	born      time.Time
 
-	changes   int64 // the user's, when last counted
-	changedAt time.Time
-	complaint string
+	uncommitted bool  // the last checkpoint failed
+	changes     int64 // the user's, when last counted
+	changedAt   time.Time
+	complaint   string
 }
 
 func newTidier(v *Volume) *tidier {
 	return &tidier{v: v, wake: wait.NewSignal(), tasks: make(chan func()), born: time.Now(), changedAt: time.Now(), stuck: map[slot.ExtentID]bool{}}
 }
 
-func (t *tidier) dueLocked() bool {
-	return t.v.log.unsaved >= max(t.v.ExtentSlots, logPerPage*t.v.index.Dirty())
+// dueLocked bounds what an attach must replay.
+func (t *tidier) dueLocked() bool { return t.v.log.unsaved >= t.v.ExtentSlots }
+
+func (t *tidier) changedLocked() bool {
+	return t.v.log.unsaved > 0 || t.v.index.Dirty() || t.uncommitted
 }
 
 func (t *tidier) wakeIfDueLocked() {
@@ -73,7 +73,7 @@ func (t *tidier) run() {
 		settled, err := t.step(ticked)
 		t.report(err)
 		v.mu.Lock()
-		t.asleep = settled && err == nil && v.log.unsaved == 0
+		t.asleep = settled && err == nil && !t.changedLocked()
 		if !t.asleep && tick == nil {
 			tick = time.After(tidyEvery)
 		}
@@ -188,10 +188,10 @@ func (t *tidier) askedSnapshots() (asked []meta.Snapshot) {
 func (t *tidier) checkpoint(asked []meta.Snapshot) error {
 	v := t.v
 	v.mu.Lock()
-	changed := v.log.unsaved > 0 || v.index.Dirty() > 0
+	changed := t.changedLocked()
 	v.mu.Unlock()
 	if changed {
-		if err := t.save(); err != nil {
+		if err := t.save(nil); err != nil {
 			return err
 		}
 	}
@@ -200,30 +200,6 @@ func (t *tidier) checkpoint(asked []meta.Snapshot) error {
 			return err
 		}
 	}
-	return nil
-}
-
-// save commits the index as it is now. The extents that it no longer needs,
-// and that lie before this point in the log, are thereby let go.
-func (t *tidier) save() error {
-	v := t.v
-	v.mu.Lock()
-	image, next, unsaved := v.index.Capture(), v.log.next, v.log.unsaved
-	v.mu.Unlock()
-	err := image.Save(func(places []slot.Place, pages []byte) error {
-		return v.log.commit(change{kind: slot.Page, Range: slot.Range{Count: int64(len(places))}, data: pages, placed: places, deadline: v.deadline()})
-	})
-	if err == nil {
-		err = v.writer.Checkpoint(v.ctx, meta.Root{Page: image.Top, Log: next, Blocks: image.Mapped, Usage: image.Usage})
-	}
-	if err != nil {
-		return err
-	}
-	v.Stats.Checkpoints.Add(1)
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	v.index.Adopt(image)
-	v.log.unsaved -= unsaved
 	return nil
 }
 

@@ -72,6 +72,7 @@ type Volume struct {
 
 	mu      sync.Mutex
 	index   *index.Index
+	history map[meta.VolumeID]slot.Place // as in the root that was loaded
 	readers map[slot.DiskID]*reader
 }
 

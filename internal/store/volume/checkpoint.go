@@ -1,0 +1,93 @@
+package volume
+
+import (
+	"errors"
+
+	"github.com/farwire/farwire/internal/store/index"
+	"github.com/farwire/farwire/internal/store/meta"
+	"github.com/farwire/farwire/internal/store/peers"
+	"github.com/farwire/farwire/internal/store/slot"
+)
+
+// pageLog is a volume's log as its index sees it.
+type pageLog struct {
+	v      *Volume
+	read   func([]slot.Place, slot.Batch) (lost []int, err error)
+	synced slot.Place // follows the last page written
+}
+
+func (p *pageLog) Read(places []slot.Place, pages []byte) (lost []int, err error) {
+	return p.read(places, slot.Batch{Tags: make([]byte, len(places)*slot.TagSize), Data: pages})
+}
+
+func (p *pageLog) Write(places []slot.Place, pages []byte) error {
+	err := p.v.log.commit(change{kind: slot.Page, Range: slot.Range{Count: int64(len(places))}, data: pages, placed: places, deadline: p.v.deadline()})
+	p.synced = places[len(places)-1].Plus(1)
+	return err
+}
+
+func (p *pageLog) Low() bool {
+	p.v.mu.Lock()
+	defer p.v.mu.Unlock()
+	return p.v.log.open.low
+}
+
+func (v *Volume) load(root meta.Root) (err error) {
+	stored := index.Root{Radix: root.Page, Pages: root.Pages, Since: root.Log, Usage: root.Usage, Mapped: root.Blocks, Lost: root.Lost}
+	for _, end := range root.History {
+		stored.Since = max(stored.Since, end)
+	}
+	v.history = root.History
+	v.index, _, err = index.Load(stored, &pageLog{v: v, read: func(places []slot.Place, b slot.Batch) ([]int, error) {
+		return nil, v.persist(v.deadline(), func() error { return v.fetch(places, b) })
+	}})
+	return err
+}
+
+// save commits the index as it is now, with no page in the extents to leave.
+// Those that it no longer needs, and that lie before this point in the log, are
+// thereby let go.
+func (t *tidier) save(leave map[slot.ExtentID]bool) error {
+	v := t.v
+	v.mu.Lock()
+	image, next, unsaved := v.index.Capture(v.log.next), v.log.next, v.log.unsaved
+	v.mu.Unlock()
+	pages := &pageLog{v: v, read: func(places []slot.Place, b slot.Batch) ([]int, error) {
+		err := v.fetch(places, b)
+		if errors.Is(err, peers.ErrDamaged) {
+			return []int{0}, nil // any will do: the index is then written afresh
+		}
+		return nil, err
+	}}
+	err := image.Save(pages, leave)
+	if err == nil {
+		err = v.writer.Checkpoint(v.ctx, meta.Root{
+			Pages: image.Pages, Page: image.Radix, Log: next, Synced: pages.synced,
+			Blocks: image.Mapped, Lost: image.Lost, Usage: image.Usage, History: v.historyOf(image.Usage, next),
+		})
+	}
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.index.Release(image)
+	if t.uncommitted = err != nil; err == nil {
+		v.Stats.Checkpoints.Add(1)
+		v.log.unsaved -= unsaved
+	}
+	return err
+}
+
+// historyOf leaves out the forebears whose extents are no longer used.
+func (v *Volume) historyOf(usage meta.Usage, next slot.Place) map[meta.VolumeID]slot.Place {
+	history := map[meta.VolumeID]slot.Place{}
+	if len(v.history) > 0 {
+		v.db.View(func(s *meta.State) {
+			for id := range usage {
+				if end, known := v.history[s.Extents[id].Volume]; known {
+					history[s.Extents[id].Volume] = end
+				}
+			}
+		})
+	}
+	history[v.writer.Volume.ID] = next
+	return history
+}
