@@ -34,11 +34,24 @@ type Durability struct {
 	// Quick promises that Sync never blocks or calls this package. The device
 	// then calls it directly.
 	Quick bool
+	// Check, if set, is called for an [OnDemand] region each time a peer's request
+	// has touched a range, before the peer learns the result. An error refuses the
+	// request. Check must not block or call this package.
+	Check func(offset, length int) error
 }
+
+// durableBase is the address of a durable region's first byte. It is not zero, which
+// Soft-RoCE gives to every Flush and Atomic Write that it resends. It lies above every
+// offset, so that an offset mistaken for an address is refused.
+const durableBase = 1 << 48
 
 // RegisterDurable is like [PD.Register] for memory that can be made durable, such
 // as a mapped file. Only such a region can have [RemoteFlushPersistent] on a
 // software device. A real NIC cannot call Sync, and returns [errors.ErrUnsupported].
+//
+// The region's addresses do not start at zero: take them from [MR.Remote] and
+// [MR.Span]. Give a mapped file [OnDemand]. A peer's request then fails if its pages
+// have gone, and unless Quick is set, only its own QP waits while they are read.
 func (pd *PD) RegisterDurable(buf []byte, access Access, durability Durability) (*MR, error) {
 	backend, ok := pd.backend.(device.DurablePD)
 	if !ok {
@@ -47,8 +60,8 @@ func (pd *PD) RegisterDurable(buf []byte, access Access, durability Durability) 
 	if durability.Sync == nil {
 		return nil, rdma.Errorf(ErrInvalid, "Sync is nil; a durable region needs one")
 	}
-	return pd.newMR(&MR{buf: buf}, len(buf), access, func() (device.MR, error) {
-		return backend.RegisterDurable(buf, rdma.Access(access), durability.Sync, durability.Quick)
+	return pd.newMR(&MR{buf: buf, base: durableBase}, len(buf), access, func() (device.MR, error) {
+		return backend.RegisterDurable(buf, durableBase, rdma.Access(access), device.Durability(durability))
 	})
 }
 

@@ -50,7 +50,7 @@ func (p placement) registerDurable(pd *verbs.PD) (*verbs.MR, error) {
 	if err != nil {
 		return nil, err
 	}
-	// That region's addresses start at zero.
+	// That region has addresses of its own.
 	if err := mr.Reregister(pd, p.buf, p.base, p.access); err != nil {
 		return nil, errors.Join(err, mr.Close())
 	}

@@ -73,7 +73,14 @@ type PD interface {
 // DurablePD is a PD that can serve persistent Flushes by calling the program. Its
 // Register and Alloc apply rdma.CheckVolatile. See package durable.
 type DurablePD interface {
-	RegisterDurable(buf []byte, access rdma.Access, sync func(offset, length int) error, quick bool) (MR, error)
+	RegisterDurable(buf []byte, base uint64, access rdma.Access, durability Durability) (MR, error)
+}
+
+// Durability is verbs.Durability.
+type Durability struct {
+	Sync  func(offset, length int) error
+	Quick bool
+	Check func(offset, length int) error
 }
 
 // MR is a memory region. Close fails with rdma.ErrBusy while a window is bound

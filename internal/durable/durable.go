@@ -1,5 +1,6 @@
-// Package durable runs a region's syncs for a software device: off the data path,
-// one at a time, with those that wait merged into one.
+// Package durable does a region's slow work for a software device, off the data path.
+// Syncs run one at a time, with those that wait merged into one. Pages are fetched
+// from the disk as requests need them.
 package durable
 
 import (
@@ -11,6 +12,8 @@ import (
 type Store struct {
 	sync  func(offset, length int) error
 	quick bool
+
+	fetches sync.WaitGroup
 
 	mu         sync.Mutex
 	idle       sync.Cond
@@ -85,9 +88,10 @@ func (s *Store) run() {
 	s.idle.Broadcast()
 }
 
-// Wait returns when no sync is running. The caller must hold no lock that a done
-// function takes.
+// Wait returns when no sync or fetch is running. The caller must hold no lock that
+// a done function takes.
 func (s *Store) Wait() {
+	s.fetches.Wait()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for s.running {

@@ -38,6 +38,8 @@ type Region struct {
 
 	// Owner is the back end's own record of a memory region.
 	Owner any
+	// Backing is set if the region maps a file.
+	Backing *Backing
 }
 
 // Key returns the present key.
@@ -97,6 +99,9 @@ func (r *Region) Reregister(domain Domain, data []byte, base uint64, access rdma
 	if err := r.checkUnbound(); err != nil {
 		return err
 	}
+	if len(data) == 0 || len(r.data) == 0 || &data[0] != &r.data[0] {
+		r.Backing = nil
+	}
 	r.revoke()
 	r.data, r.base, r.domain, r.access, r.open = data, base, domain, access, true
 	return nil
@@ -140,6 +145,11 @@ func (t *Table) Remote(domain Domain, qp any, key uint32, addr uint64, length ui
 	if r == nil || r.windowType == 2 && r.boundQP != qp {
 		return Buffer{}, ErrUnknownKey
 	}
+	if r.access&rdma.OnDemand != 0 {
+		if b, err := r.buffer(addr, uint64(length), need); err != nil || b.IsPaged() {
+			return b, err // a probe could wait for the disk
+		}
+	}
 	return t.buffer(r, addr, uint64(length), need)
 }
 
@@ -182,9 +192,10 @@ func (t *Table) Local(list *List, domain Domain, spans []rdma.Span, need rdma.Ac
 	return nil
 }
 
+const writes = rdma.LocalWrite | rdma.RemoteWrite | rdma.RemoteAtomic
+
 // buffer checks a range that is about to be touched.
 func (t *Table) buffer(r *Region, addr, length uint64, need rdma.Access) (Buffer, error) {
-	const writes = rdma.LocalWrite | rdma.RemoteWrite | rdma.RemoteAtomic
 	b, err := r.buffer(addr, length, need)
 	if err == nil && r.access&rdma.OnDemand != 0 && t.Probe != nil && !t.Probe(r.data[b.offset:][:length], need&writes != 0) {
 		return Buffer{}, ErrUnmapped

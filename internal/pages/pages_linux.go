@@ -32,10 +32,14 @@ var survivesFaults = sync.OnceValue(func() bool {
 
 // Probe reports whether data is mapped, and writable if need be. It changes no byte.
 func Probe(data []byte, write bool) bool {
+	return len(data) <= short && survivesFaults() && touch(data, write) || Populate(data, write)
+}
+
+// Populate is Probe by system call alone. A goroutine that waits in a page fault
+// would hold up the garbage collector, and with it every other goroutine.
+func Populate(data []byte, write bool) bool {
 	if len(data) > short {
 		Fetch(data)
-	} else if survivesFaults() && touch(data, write) {
-		return true
 	}
 	advice := unix.MADV_POPULATE_READ
 	if write {
@@ -47,6 +51,20 @@ func Probe(data []byte, write bool) bool {
 		errno = advise(data, unix.MADV_WILLNEED)
 	}
 	return errno == 0
+}
+
+// Resident reports whether data can be read without waiting for a disk.
+func Resident(data []byte) bool {
+	var states [1024]byte
+	page := uintptr(os.Getpagesize())
+	for at, end := address(data)&^(page-1), address(data)+uintptr(len(data)); at < end; at += uintptr(len(states)) * page {
+		n := min((end-at+page-1)/page, uintptr(len(states)))
+		_, _, errno := unix.Syscall(unix.SYS_MINCORE, at, n*page, uintptr(unsafe.Pointer(&states)))
+		if errno != 0 || slices.ContainsFunc(states[:n], func(state byte) bool { return state&1 == 0 }) {
+			return false
+		}
+	}
+	return true
 }
 
 // Fetch starts to read the pages of a mapped file, which faults might otherwise

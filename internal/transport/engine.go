@@ -55,6 +55,8 @@ type Config struct {
 	Route Router
 	// Persist is needed if a region can have RemoteFlushPersistent.
 	Persist Persister
+	// Fetch is needed if a region can be paged.
+	Fetch Fetcher
 
 	OnEvent func(rdma.Event)
 	// OnManagement receives what is sent to QP 1, and keeps nothing.
@@ -79,6 +81,7 @@ type Engine struct {
 	header     wire.Header // of the packet being handled
 	frames     wire.Frames // likewise
 	scratch    [wire.MaxRecordLen]byte
+	bounce     []byte // see readBacked
 	flow       flowCache
 
 	pages     pagePool

@@ -71,11 +71,16 @@ func (qp *QP) takeHeader(now rdma.Time, data []byte) (n int, refused *refusal) {
 		header = p.partial
 	}
 	p.record.Parse(header)
+	if s := qp.slow; s != nil && s.paging != nil && s.refused == nil {
+		qp.slow, qp.inbound.fetched = nil, true
+	}
 	switch {
 	case needsReceive(p.record.Opcode.Traits()) && !qp.takeReceive():
 		qp.stall()
 	case qp.slow == nil:
-		refused = qp.beginRecord(now, &p.record)
+		if refused = qp.beginRecord(now, &p.record); refused == awaitingPages {
+			refused = nil
+		}
 	}
 	if qp.slow != nil && qp.slow.finished {
 		refused = qp.endSlowRecord(&p.record)
@@ -170,7 +175,9 @@ func (qp *QP) pushResponse(source memory.Buffer, result []byte) {
 
 // responseFrom returns the contiguous bytes of the response stream that start at
 // position, and where their response ends. The bytes are nil if their memory has gone.
-func (x *extended) responseFrom(position uint64) (data []byte, end uint64) {
+// The caller has use for want of them.
+func (qp *QP) responseFrom(position uint64, want int) (data []byte, end uint64) {
+	x := qp.ext
 	low, high := x.responses.Head(), x.responses.Tail()-1
 	for low < high {
 		if middle := (low + high) / 2; x.responses.At(middle).end <= position {
@@ -182,6 +189,9 @@ func (x *extended) responseFrom(position uint64) (data []byte, end uint64) {
 	res := x.responses.At(low)
 	if len(res.result) > 0 {
 		return res.result[position-res.start:], res.end
+	}
+	if res.source.IsBacked() {
+		return qp.engine.readBacked(&res.source, int(position-res.start), min(want, int(res.end-position))), res.end
 	}
 	if data, ok := res.source.Bytes(); ok {
 		return data[position-res.start:], res.end

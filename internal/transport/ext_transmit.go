@@ -341,7 +341,7 @@ func (qp *QP) addChunk(d *draft, stream int, r byteRange) {
 		if position := r.start + uint64(length); stream == requestStream {
 			data = qp.requestsFrom(position, want-length)
 		} else {
-			data, end = x.responseFrom(position)
+			data, end = qp.responseFrom(position, want-length)
 		}
 		if len(data) == 0 {
 			if length == 0 && stream == responseStream {

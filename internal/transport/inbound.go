@@ -19,6 +19,7 @@ type inbound struct {
 	active     bool
 	isWrite    bool
 	hasReceive bool
+	fetched    bool // the next request has waited for its pages already
 	offset     int
 	target     memory.Buffer
 	receive    queues.Receive
@@ -53,6 +54,11 @@ func (qp *QP) open(op rdma.Op, key uint32, addr uint64, length uint32, need rdma
 	buffer, err := qp.engine.Keys.Remote(qp.domain, qp, key, addr, length, need)
 	if err != nil {
 		return buffer, accessRefusal(op, addr, int(length), err)
+	}
+	if buffer.IsPaged() {
+		if r := qp.fetchPages(op, addr, buffer, need); r != nil {
+			return memory.Buffer{}, r
+		}
 	}
 	return buffer, nil
 }
@@ -105,6 +111,10 @@ func (qp *QP) place(data []byte) *refusal {
 	case len(data) > rest:
 		return invalidRequest("a Write longer than the %d bytes it announced", len(target))
 	case qp.engine.batch.hollow:
+	case in.target.IsBacked():
+		if err := in.target.Place(in.offset, data); err != nil {
+			return accessRefusal(rdma.OpWrite, 0, len(target), err)
+		}
 	case len(data) == rest:
 		memory.PlaceLast(target[in.offset:], data)
 	default:
@@ -204,8 +214,11 @@ func (qp *QP) runAtomic(op rdma.Op, key uint32, addr, swapAdd, compare uint64) (
 	if r != nil {
 		return 0, r
 	}
-	word, _ := buffer.Bytes()
-	return memory.Atomic(word, op, swapAdd, compare), nil
+	var original uint64
+	if err := buffer.Touch(0, 8, func(word []byte) { original = memory.Atomic(word, op, swapAdd, compare) }); err != nil {
+		return 0, accessRefusal(op, addr, 8, err)
+	}
+	return original, nil
 }
 
 // refuse stops the responder. The QP fails when the peer is told, which is after

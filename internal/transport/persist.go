@@ -19,11 +19,12 @@ import (
 // driver later calls Resume on qp with ticket.
 type Persister func(qp *QP, ticket uint64, region *memory.Region, offset, length int) (finished bool, err error)
 
-// slowRequest is a Flush or Verify that is under way.
+// slowRequest is a Flush or Verify that is under way, or a wait for pages.
 type slowRequest struct {
 	ticket   uint64
 	finished bool
 	refused  *refusal
+	paging   *refusal // what to say should the pages not come; nil unless it waits for them
 
 	source memory.Buffer // Verify
 	hashed int
@@ -86,10 +87,12 @@ func syncRefusal(err error) *refusal {
 	return &refusal{wire.NakRemoteOp, rdma.EventQPFatal, fmt.Errorf("the peer's Flush failed: %w", err)}
 }
 
-// Resume takes the result of a sync that a Persister left running.
+// Resume takes the result of what a Persister or Fetcher left running.
 func (qp *QP) Resume(now rdma.Time, ticket uint64, err error) {
 	if s := qp.slow; s != nil && s.ticket == ticket && qp.attr.State != rdma.StateError {
-		s.finished, s.refused = true, syncRefusal(err)
+		if s.finished, s.refused = true, syncRefusal(err); err != nil && s.paging != nil {
+			s.refused = s.paging
+		}
 		qp.resume(now)
 	}
 }
@@ -120,14 +123,13 @@ func (qp *QP) runVerify(now rdma.Time, key uint32, addr uint64, length uint32) *
 
 func (qp *QP) hashSome(now rdma.Time) {
 	s := qp.slow
-	data, ok := s.source.Bytes()
-	if !ok {
-		s.finished, s.refused = true, accessRefusal(rdma.OpVerify, 0, s.source.Len(), memory.ErrRevoked)
+	n := min(s.source.Len()-s.hashed, hashStep)
+	if err := s.source.Touch(s.hashed, n, func(data []byte) { s.hash.Write(data) }); err != nil {
+		s.finished, s.refused = true, accessRefusal(rdma.OpVerify, 0, s.source.Len(), err)
 		return
 	}
-	data = data[s.hashed:]
-	n, _ := s.hash.Write(data[:min(len(data), hashStep)])
-	if s.hashed, s.finished = s.hashed+n, n == len(data); !s.finished {
+	s.hashed += n
+	if s.finished = s.hashed == s.source.Len(); !s.finished {
 		qp.wakeAt(now + 1)
 	}
 }
@@ -139,6 +141,19 @@ func (qp *QP) checkVerify(now rdma.Time) {
 		}
 	}
 }
+
+// Soft-RoCE resends a Flush or Atomic Write with the address zero, whatever it first
+// gave. Ours mark that address as meant with the Solicited bit, which Soft-RoCE never
+// sets on these two, and which other responders ignore there.
+
+func hasDoubtfulAddress(opcode wire.Opcode, addr uint64) bool {
+	return addr == 0 && (opcode == wire.Flush || opcode == wire.AtomicWrite)
+}
+
+func lostItsAddress(h *wire.Header) bool { return hasDoubtfulAddress(h.Opcode, h.Addr) && !h.Solicited }
+
+var lostAddressRefusal = accessRefusal(rdma.OpAtomicWrite, 0, 8, errors.New(
+	"Soft-RoCE gives that address to every Atomic Write that it resends; if the peer meant it, give the region another base with RegisterAt"))
 
 var mismatchRefusal = &refusal{wire.NakMismatch, rdma.EventQPRequestError, errors.New("the peer's Verify found other data than it expected")}
 
@@ -165,7 +180,9 @@ func (qp *QP) resumeStandard(now rdma.Time) {
 		qp.refuseStandard(s.refused)
 		return
 	}
-	qp.respond(resource{psn: r.expected, packets: 1})
+	if qp.inbound.fetched = s.paging != nil; s.paging == nil {
+		qp.respond(resource{psn: r.expected, packets: 1})
+	}
 	for i := range s.deferred {
 		qp.handleRequest(now, &s.deferred[i].header, s.deferred[i].payload)
 	}

@@ -244,6 +244,7 @@ func (qp *QP) addReadOrAtomic(b *batch, w *sendWQE, window int) uint64 {
 	case rdma.OpAtomicWrite:
 		h.Opcode, h.Length, payload = wire.AtomicWrite, 8, binary.NativeEndian.AppendUint64(qp.engine.scratch[:0], w.swapAdd)
 	}
+	h.Solicited = hasDoubtfulAddress(h.Opcode, h.Addr)
 	if !b.fits(h.Opcode.PacketLen(len(payload))) {
 		return 0
 	}

@@ -43,7 +43,9 @@ func (qp *QP) handleRequest(now rdma.Time, h *wire.Header, payload []byte) {
 		}
 	default:
 		r.naked, r.nak = false, 0
-		if refused := qp.execute(now, h, payload); refused != nil {
+		if refused := qp.execute(now, h, payload); refused == awaitingPages {
+			qp.deferUntilPaged(h, payload)
+		} else if refused != nil {
 			qp.refuseStandard(refused)
 		}
 	}

@@ -48,10 +48,16 @@ func (qp *QP) executeWithResponse(h *wire.Header, payload []byte) (refused *refu
 		res.isAtomic = true
 		res.original, refused = qp.runAtomic(atomicOp(h.Opcode), h.RKey, h.Addr, h.SwapAdd, h.Compare)
 	case wire.Flush:
-		refused = qp.runFlush(h.RKey, h.Addr, h.Length, h.FETH)
+		mode := h.FETH
+		if lostItsAddress(h) {
+			mode |= wire.FlushWholeRegion // which includes the range that was meant
+		}
+		refused = qp.runFlush(h.RKey, h.Addr, h.Length, mode)
 	default:
 		if len(payload) != 8 {
 			return invalidRequest("an Atomic Write of %d bytes", len(payload))
+		} else if lostItsAddress(h) {
+			return lostAddressRefusal
 		}
 		refused = qp.runAtomicWrite(h.RKey, h.Addr, binary.NativeEndian.Uint64(payload))
 	}
@@ -117,13 +123,18 @@ func (qp *QP) addResponse(b *batch, res *resource) bool {
 		DestQP: qp.attr.PeerQPN, PSN: res.psn + res.next, MSN: res.msn, Syndrome: wire.AckNoCredits,
 	}
 	data, ok := res.source.Bytes()
+	offset := int(res.next) * qp.attr.MTU
+	if ok {
+		data = data[offset:min(len(data), offset+qp.attr.MTU)]
+	}
+	if ok && res.source.IsBacked() {
+		data = qp.engine.readBacked(&res.source, offset, len(data))
+		ok = data != nil
+	}
 	switch {
 	case res.isAtomic:
 		h.Opcode, h.Original = wire.AtomicAck, res.original
-	case ok:
-		data = data[int(res.next)*qp.attr.MTU:]
-		data = data[:min(len(data), qp.attr.MTU)]
-	default:
+	case !ok:
 		h.Opcode, h.Syndrome = wire.Ack, wire.NakRemoteAccess
 	}
 	if !b.fits(h.Opcode.PacketLen(len(data))) {

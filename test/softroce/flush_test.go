@@ -31,7 +31,7 @@ func newerRDMACore(t *testing.T) []string {
 }
 
 // flush needs a link without loss. Soft-RoCE never answers a Flush again, and resends
-// its own Flushes and Atomic Writes with the address zero.
+// its own Atomic Writes with the address zero, which we refuse.
 func (s *suite) flush(t *testing.T) {
 	theirs, word := compile(t, "flush", newerRDMACore(t)...), uint64(s.rounds)*(1<<32+2)
 	t.Run("client", func(t *testing.T) {

@@ -74,7 +74,7 @@ func Open(config device.Config) (device.Device, error) {
 	d.engine = transport.New(transport.Config{
 		Random: rand.NewChaCha8(randomSeed()), Mode: config.Mode, Congestion: options.congestion, Monitor: config.Monitor,
 		SourcePorts: conn.SourcePorts(), Buffer: d.buffer(), Slot: slot, HasSlot: shared,
-		Key: options.key, Route: d.reroute, Persist: d.persistLocked, OnEvent: d.handleEvent, OnManagement: d.handleManagement,
+		Key: options.key, Route: d.reroute, Persist: d.persistLocked, Fetch: d.fetchLocked, OnEvent: d.handleEvent, OnManagement: d.handleManagement,
 	})
 	d.wildcard = conn.LocalAddr().Addr().IsUnspecified()
 	if options.key != nil {

@@ -55,11 +55,11 @@ func (p *pd) Register(buf []byte, base uint64, access rdma.Access) (device.MR, e
 }
 
 // RegisterDurable implements device.DurablePD.
-func (p *pd) RegisterDurable(buf []byte, access rdma.Access, sync func(offset, length int) error, quick bool) (device.MR, error) {
-	store := durable.New(sync, quick)
+func (p *pd) RegisterDurable(buf []byte, base uint64, access rdma.Access, durability device.Durability) (device.MR, error) {
+	store := durable.New(durability.Sync, durability.Quick)
 	r := p.addRegion(func(keys *memory.Table) *memory.Region {
-		entry := keys.Register(p.domain, buf, 0, access)
-		entry.Owner = store
+		entry := keys.Register(p.domain, buf, base, access)
+		entry.Owner, entry.Backing = store, store.Backing(access, durability.Check)
 		return entry
 	})
 	r.durable = buf
@@ -69,11 +69,20 @@ func (p *pd) RegisterDurable(buf []byte, access rdma.Access, sync func(offset, l
 
 // persistLocked implements transport.Persister.
 func (d *Device) persistLocked(qp *transport.QP, ticket uint64, r *memory.Region, offset, length int) (bool, error) {
-	return r.Owner.(*durable.Store).Persist(offset, length, func(err error) {
+	return r.Owner.(*durable.Store).Persist(offset, length, d.resumer(qp, ticket))
+}
+
+// fetchLocked implements transport.Fetcher.
+func (d *Device) fetchLocked(qp *transport.QP, ticket uint64, buffer memory.Buffer, need rdma.Access) (bool, error) {
+	return buffer.Fetch(need, d.resumer(qp, ticket))
+}
+
+func (d *Device) resumer(qp *transport.QP, ticket uint64) func(error) {
+	return func(err error) {
 		d.lock()
 		defer d.sendAndUnlock()
 		qp.Resume(d.now(), ticket, err)
-	})
+	}
 }
 
 // Alloc implements device.PD.

@@ -46,8 +46,9 @@ func (r *request) encodePersistence(wr *rdma.SendWR) {
 	}
 }
 
-// slowRequest is the Flush or Verify that a QP is serving.
+// slowRequest is the Flush or Verify that a QP is serving, or its wait for pages.
 type slowRequest struct {
+	paging   bool
 	finished bool
 	err      error
 
@@ -66,7 +67,7 @@ func (qp *queuePair) persistence(l *link, h *header, payload []byte) verdict {
 	switch operand := binary.NativeEndian.Uint64(payload); {
 	case qp.slow != nil:
 	case h.op == rdma.OpAtomicWrite:
-		v = qp.atomicWrite(h, operand)
+		v = qp.atomicWrite(l, h, operand)
 	case operand > limits.MaxMessage:
 		v = qp.reject(verdictInvalid, h, errMalformed)
 	case h.op == rdma.OpFlush:
@@ -88,13 +89,15 @@ func (qp *queuePair) persistence(l *link, h *header, payload []byte) verdict {
 	return v
 }
 
-func (qp *queuePair) atomicWrite(h *header, value uint64) verdict {
+func (qp *queuePair) atomicWrite(l *link, h *header, value uint64) verdict {
 	h.length = 8
-	v := qp.findTarget(h, rdma.RemoteWrite)
-	if word, _ := qp.target.Bytes(); v == verdictDone {
-		memory.Atomic(word, rdma.OpAtomicWrite, value, 0)
+	if v := qp.findTarget(l, h, rdma.RemoteWrite); v != verdictDone {
+		return v
 	}
-	return v
+	if err := qp.target.Touch(0, 8, func(word []byte) { memory.Atomic(word, rdma.OpAtomicWrite, value, 0) }); err != nil {
+		return qp.reject(verdictAccess, h, err)
+	}
+	return verdictDone
 }
 
 func (qp *queuePair) beginFlush(l *link, h *header) verdict {
@@ -133,7 +136,7 @@ func (qp *queuePair) beginFlush(l *link, h *header) verdict {
 }
 
 func (qp *queuePair) beginVerify(l *link, h *header) verdict {
-	if v := qp.findTarget(h, rdma.RemoteRead); v != verdictDone {
+	if v := qp.findTarget(l, h, rdma.RemoteRead); v != verdictDone {
 		return v
 	}
 	d, s := qp.device, &slowRequest{source: qp.target, hash: sha256.New()}
@@ -155,14 +158,10 @@ func (qp *queuePair) beginVerify(l *link, h *header) verdict {
 }
 
 func (s *slowRequest) hashSome() {
-	data, ok := s.source.Bytes()
-	if !ok {
-		s.finished, s.err = true, memory.ErrRevoked
-		return
-	}
-	n, _ := s.hash.Write(data[s.hashed:min(len(data), s.hashed+hashStep)])
+	n := min(s.source.Len()-s.hashed, hashStep)
+	s.err = s.source.Touch(s.hashed, n, func(data []byte) { s.hash.Write(data) })
 	s.hashed += n
-	s.finished = s.hashed == len(data)
+	s.finished = s.err != nil || s.hashed == s.source.Len()
 }
 
 func (qp *queuePair) inviteBack(l *link, s *slowRequest) {

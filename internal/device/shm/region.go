@@ -30,11 +30,12 @@ var sharedRegions atomic.Int64
 
 // region is a memory region.
 type region struct {
-	device *Device
-	entry  *memory.Region
-	key    uint32
-	mapped []byte         // ours to unmap, if any
-	store  *durable.Store // nil for volatile memory
+	device  *Device
+	entry   *memory.Region
+	key     uint32
+	mapped  []byte         // ours to unmap, if any
+	store   *durable.Store // nil for volatile memory
+	backing *memory.Backing
 
 	// Peers may map the region if it has a file.
 	file   int
@@ -62,8 +63,9 @@ func (pd *protectionDomain) Register(buf []byte, base uint64, access rdma.Access
 	return pd.add(&region{file: noFile}, buf, base, access), nil
 }
 
-func (pd *protectionDomain) RegisterDurable(buf []byte, access rdma.Access, sync func(offset, length int) error, quick bool) (device.MR, error) {
-	return pd.add(&region{file: noFile, store: durable.New(sync, quick)}, buf, 0, access), nil
+func (pd *protectionDomain) RegisterDurable(buf []byte, base uint64, access rdma.Access, durability device.Durability) (device.MR, error) {
+	store := durable.New(durability.Sync, durability.Quick)
+	return pd.add(&region{file: noFile, store: store, backing: store.Backing(access, durability.Check)}, buf, base, access), nil
 }
 
 func (pd *protectionDomain) add(r *region, buf []byte, base uint64, access rdma.Access) *region {
@@ -71,7 +73,7 @@ func (pd *protectionDomain) add(r *region, buf []byte, base uint64, access rdma.
 	d.lock()
 	defer d.unlock()
 	r.device, r.id, r.entry = d, d.newID(), d.keys.Register(pd.id, buf, base, access)
-	r.key, r.entry.Owner = r.entry.Key(), r
+	r.key, r.entry.Owner, r.entry.Backing = r.entry.Key(), r, r.backing
 	if r.rights != 0 && r.file == noFile {
 		d.counts.regionsNotShared++
 	}

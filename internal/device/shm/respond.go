@@ -26,6 +26,7 @@ type responder struct {
 	starvedOn   *link // where to say that a receive has been posted
 	permitsOn   *link // where permits have been given
 	slow        *slowRequest
+	fetched     bool // the next request has waited for its pages already
 }
 
 var (
@@ -75,6 +76,11 @@ func (qp *queuePair) respond(l *link, h *header, payload []byte) answer {
 			qp.event(rdma.EventEstablished, nil)
 		}
 	}
+	if qp.slow != nil && qp.slow.paging {
+		if v := qp.endPaging(h); v != verdictDone {
+			return answer{verdict: v}
+		}
+	}
 	if isPersistence(h.op) {
 		return answer{verdict: qp.persistence(l, h, payload)}
 	}
@@ -101,7 +107,7 @@ func (qp *queuePair) begin(l *link, h *header) (a answer) {
 		return answer{verdict: qp.reject(verdictInvalid, h, errMalformed)}
 	}
 	if need := rightFor(h.op); need != 0 {
-		if v := qp.findTarget(h, need); v != verdictDone {
+		if v := qp.findTarget(l, h, need); v != verdictDone {
 			return answer{verdict: v}
 		}
 	}
@@ -132,7 +138,7 @@ func (qp *queuePair) wellFormed(h *header) bool {
 	return true
 }
 
-func (qp *queuePair) findTarget(h *header, need rdma.Access) verdict {
+func (qp *queuePair) findTarget(l *link, h *header, need rdma.Access) verdict {
 	if qp.attr.Access&need == 0 {
 		return qp.reject(verdictAccess, h, errQPRights)
 	}
@@ -142,6 +148,9 @@ func (qp *queuePair) findTarget(h *header, need rdma.Access) verdict {
 	var err error
 	if qp.target, err = qp.device.keys.Remote(qp.domain, qp, h.key, h.addr, h.length, need); err != nil {
 		return qp.reject(verdictAccess, h, err)
+	}
+	if qp.target.IsPaged() {
+		return qp.fetchPages(l, h, need)
 	}
 	return verdictDone
 }
@@ -181,8 +190,8 @@ func (qp *queuePair) execute(payload []byte) verdict {
 		if v := qp.deliver(payload, int(offset), int(m.length)); v != verdictDone {
 			return v
 		}
-	} else if !qp.access(payload, int(offset), last) {
-		return qp.reject(verdictAccess, m, memory.ErrRevoked)
+	} else if err := qp.access(payload, int(offset), int(size), last); err != nil {
+		return qp.reject(verdictAccess, m, err)
 	}
 	if !last || !takesReceive(m.op) {
 		qp.device.served++
@@ -198,23 +207,20 @@ func (qp *queuePair) execute(payload []byte) verdict {
 	return qp.finishMessage(m)
 }
 
-// access does a piece of a one-sided operation, unless its key has been revoked.
-func (qp *queuePair) access(payload []byte, offset int, last bool) bool {
-	data, ok := qp.target.Bytes()
-	if !ok {
-		return false
-	}
-	switch op, ne := qp.message.op, binary.NativeEndian; {
-	case op == rdma.OpRead:
-		copy(payload, data[offset:])
-	case op.IsAtomic():
-		ne.PutUint64(payload, memory.Atomic(data, op, ne.Uint64(payload), ne.Uint64(payload[8:])))
-	case last:
-		memory.PlaceLast(data[offset:], payload)
-	default:
-		copy(data[offset:], payload)
-	}
-	return true
+// access does a piece of a one-sided operation, unless its memory has gone.
+func (qp *queuePair) access(payload []byte, offset, size int, last bool) error {
+	return qp.target.Touch(offset, size, func(data []byte) {
+		switch op, ne := qp.message.op, binary.NativeEndian; {
+		case op == rdma.OpRead:
+			copy(payload, data)
+		case op.IsAtomic():
+			ne.PutUint64(payload, memory.Atomic(data, op, ne.Uint64(payload), ne.Uint64(payload[8:])))
+		case last:
+			memory.PlaceLast(data, payload)
+		default:
+			copy(data, payload)
+		}
+	})
 }
 
 // deliver puts a piece of a message of this length in the receive that is held.
