@@ -47,6 +47,7 @@ type cluster struct {
 	log     *slog.Logger
 	tune    func(*node.Config)
 	running sync.WaitGroup
+	drives  sync.Map // every one that a node has opened, by its disk's ID
 }
 
 type machine struct {
@@ -151,6 +152,7 @@ func (c *cluster) start(m *machine) {
 		err := node.Live(p.ctx, config, remoteStore{p, c.etcd}, func(h call.Handler) (meta.Disk, func(), error) {
 			if n, running := h.(*node.Node); running {
 				m.set(n, nil)
+				c.drives.Store(n.ID(), device)
 				device.set(func(d *drive) { d.id = n.ID() })
 			}
 			return meta.Disk{Name: m.name, Domain: m.domain, Front: m.name, Back: m.name}, p.listen(h), nil

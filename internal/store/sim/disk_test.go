@@ -38,10 +38,11 @@ type drive struct {
 	misreads   int                    // how many reads in 100 fail
 	harmed     map[slot.ExtentID]bool // while they were open
 	backup     map[string]image
+	everSynced map[slot.Place]bool // whatever became of them since
 }
 
 func newDrive(d *dice) *drive {
-	return &drive{dice: d, names: map[string]*inode{}, journal: []map[string]*inode{{}}, size: driveSize, syncTime: time.Millisecond, harmed: map[slot.ExtentID]bool{}}
+	return &drive{dice: d, names: map[string]*inode{}, journal: []map[string]*inode{{}}, size: driveSize, syncTime: time.Millisecond, harmed: map[slot.ExtentID]bool{}, everSynced: map[slot.Place]bool{}}
 }
 
 func (d *drive) set(change func(*drive)) {
@@ -178,7 +179,7 @@ func (m mount) List() (sizes map[string]int64, err error) {
 }
 
 func (m mount) Open(name string, create bool) (disk.File, error) {
-	h := handle{mount: m}
+	h := handle{mount: m, extent: extentOf(name)}
 	err := m.do(func() error {
 		if m.names[name] == nil && create {
 			m.names[name] = new(inode)
@@ -242,6 +243,7 @@ func (m mount) Space() (total, free int64, err error) {
 type handle struct {
 	mount
 	*inode
+	extent slot.ExtentID
 }
 
 func (h handle) Read(parts [][]byte, offset int64, wait bool) (n int, err error) {
@@ -287,6 +289,13 @@ func (h handle) Truncate(size int64) error {
 	return h.do(func() error { h.truncate(int(size)); return nil })
 }
 
-func (h handle) Sync() error { return h.sync(h.flush) }
+func (h handle) Sync() error {
+	return h.sync(func(failed bool) {
+		for i := 0; i < len(h.dirty) && h.extent != 0 && !failed; i++ {
+			h.everSynced[slot.At(h.extent, h.dirty[i])] = true
+		}
+		h.flush(failed)
+	})
+}
 
 func (handle) Close() error { return nil }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/store/meta"
+	"github.com/farwire/farwire/internal/store/wait"
 )
 
 // aim is where a fault may strike, and for how long. All of it is drawn at random.
@@ -35,6 +36,7 @@ var faults = []fault{
 	{"a link is cut", 2, aim.cutLink, nil},
 	{"the writer is cut off", 2, func(a aim) { a.net.cut(a.writer(), "", meta.LeaseTime+a.span/2) }, nil},
 	{"the writer goes on without etcd", 2, func(a aim) { a.net.cut(a.writer(), etcdName, 2*meta.LeaseTime+a.span/2) }, nil},
+	{"the writer idles through a takeover", 2, aim.idleThroughTakeover, nil},
 	{"etcd is cut off", 2, func(a aim) { a.net.cut(etcdName, "", a.span) }, nil},
 	{"messages are lost, repeated and garbled", 2, aim.shakeNetwork, nil},
 	{"syncs change speed", 2, aim.changeSyncTime, nil},
@@ -51,6 +53,10 @@ var faults = []fault{
 
 func (a aim) blackOut() {
 	a.killHosts()
+	a.rebootNodes()
+}
+
+func (a aim) rebootNodes() {
 	for _, m := range a.nodes {
 		m.process.kill()
 	}
@@ -68,6 +74,19 @@ func (a aim) cutLink() {
 func (r *run) writer() (machine string) {
 	r.admin.DB.View(func(s *meta.State) { machine = s.Owners[s.Volumes[volumeName].ID].Who })
 	return cmp.Or(machine, "host0")
+}
+
+// idleThroughTakeover leaves only the fences to stop a writer: it has room in its
+// extent, and has heard nothing. They must last through a loss of power.
+func (a aim) idleThroughTakeover() {
+	writer, idle := a.writer(), meta.LeaseTime+2*time.Second
+	a.mu.Lock()
+	a.hushed[writer] = time.Now().Add(idle)
+	a.mu.Unlock()
+	a.net.cut(writer, etcdName, idle+time.Second)
+	if a.n(2) == 0 && wait.For(a.ctx, idle-time.Second-a.duration(time.Second)) {
+		a.rebootNodes()
+	}
 }
 
 func (a aim) shakeNetwork() {

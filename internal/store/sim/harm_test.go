@@ -148,8 +148,13 @@ func (a aim) mayRollBack() bool {
 }
 
 // rollBack starts the node from an earlier copy of its directory. Half of the
-// time a takeover follows, in which that node is the first to answer.
+// time the copy is so recent that it has part of the open extent, and half of
+// the time a takeover follows in which only that node answers at first.
 func (a aim) rollBack() {
+	if a.n(2) == 0 {
+		a.node.drive.backUp()
+		time.Sleep(a.duration(time.Second))
+	}
 	if !a.stopped() {
 		return
 	}

@@ -6,6 +6,11 @@ import (
 	"testing"
 
 	"github.com/anishathalye/porcupine"
+
+	"github.com/farwire/farwire/internal/store/call"
+	"github.com/farwire/farwire/internal/store/command"
+	"github.com/farwire/farwire/internal/store/slot"
+	"github.com/farwire/farwire/internal/store/volume"
 )
 
 type access struct {
@@ -34,6 +39,47 @@ func linearisable(history []porcupine.Operation) bool {
 	return porcupine.CheckOperations(register, slices.DeleteFunc(slices.Clone(history), func(op porcupine.Operation) bool {
 		return op.Return == math.MaxInt64 && !read[op.Input.(access).value]
 	}))
+}
+
+// The histories show a broken promise only if a read happens to meet the
+// damage. Two promises are therefore also checked as they are made.
+
+// tenure is when a writer's first write was acknowledged, and when a later writer's was.
+type tenure struct{ began, ended int64 }
+
+// checkWriter holds that a writer that has been taken over gets nothing acknowledged.
+func (r *run) checkWriter(v *volume.Volume, call, finish int64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.writers[v] == nil {
+		r.writers[v] = &tenure{finish, math.MaxInt64}
+	}
+	if call > r.writers[v].ended && !r.Failed() {
+		r.Errorf("%s had a write acknowledged after it was taken over", v.Who)
+	}
+	for other, t := range r.writers {
+		if other != v && t.began < call {
+			t.ended = min(t.ended, finish)
+		}
+	}
+}
+
+// checkAppend holds that an append is acknowledged only once every disk that it names has synced it.
+func (r *run) checkAppend(c *call.Call) {
+	cmd, _ := command.Decode(c.Command)
+	if reply, _ := command.DecodeReply(c.Reply); cmd.Op != command.Append || reply.Status != command.Done {
+		return
+	}
+	for _, id := range append([]slot.DiskID{cmd.Disk}, cmd.Forwarded()...) {
+		device, _ := r.drives.Load(id)
+		device.(*drive).set(func(d *drive) {
+			for i := range len(cmd.Body) / slot.TagSize {
+				if !d.everSynced[cmd.At.Plus(i)] && !r.Failed() {
+					r.Errorf("%v was acknowledged, but disk %v has not synced it", cmd.At.Plus(i), id)
+				}
+			}
+		})
+	}
 }
 
 func TestTheCheckerSeesALostWrite(t *testing.T) {

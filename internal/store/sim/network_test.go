@@ -53,6 +53,7 @@ type network struct {
 	lag     time.Duration           // of each call between Farwire's own processes
 	calls   int
 	screen  func(from, to string, c command.Command) (drop bool)
+	witness func(*call.Call) // sees each that has been served
 }
 
 func (n *network) cut(a, b string, d time.Duration) {
@@ -211,7 +212,7 @@ func (n *network) garble(b []byte) {
 
 func (n *network) deliver(to string, c *call.Call) error {
 	n.mu.Lock()
-	server := n.servers[to]
+	server, witness := n.servers[to], n.witness
 	if server == nil || server.dead() {
 		n.mu.Unlock()
 		return errors.New("connection refused")
@@ -226,6 +227,9 @@ func (n *network) deliver(to string, c *call.Call) error {
 	}
 	if n.trace.note("call", to, c.Command, c.Reply); server.dead() {
 		return errLost
+	}
+	if witness != nil {
+		witness(c)
 	}
 	return nil
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/status"
+	"github.com/farwire/farwire/internal/store/volume"
 	"github.com/farwire/farwire/internal/store/wait"
 	"github.com/farwire/farwire/internal/testenv"
 )
@@ -33,6 +34,8 @@ type run struct {
 	mu      sync.Mutex
 	history [cells][]porcupine.Operation
 	hosts   [2]*host
+	writers map[*volume.Volume]*tenure
+	hushed  map[string]time.Time // until when a host makes no request
 	tally   tally
 }
 
@@ -170,7 +173,7 @@ func (r *run) scrub() {
 // check reads everything from a new writer, before and after the cluster has mended itself.
 func (r *run) check() {
 	last := r.attach("last", volumeName)
-	r.must(r.readAll(last.Volume, r.clock.Add(1), r.clock.Add(1)))
+	r.must(r.readNow(last.Volume))
 	r.awaitHealth()
 	r.scrub()
 	r.awaitHealth()
@@ -178,7 +181,7 @@ func (r *run) check() {
 	first := r.n(len(r.nodes))
 	r.crash(r.nodes[first])
 	r.crash(r.nodes[(first+1+r.n(len(r.nodes)-1))%len(r.nodes)])
-	r.must(r.readAll(last.Volume, r.clock.Add(1), r.clock.Add(1)))
+	r.must(r.readNow(last.Volume))
 	for cell, history := range r.history {
 		if !linearisable(history) {
 			r.Fatalf("the history of cell %d is not linearisable: %v", cell, history[max(len(history)-40, 0):])
@@ -191,7 +194,8 @@ func runSeed(t *testing.T, seed uint64) tally {
 	simulateSeed(t, seed, 3+int(seed%3), func(c *cluster) {
 		ctx, cancel := context.WithTimeout(c.Context(), runTime)
 		defer cancel()
-		r := &run{cluster: c, ctx: ctx, tally: done}
+		r := &run{cluster: c, ctx: ctx, tally: done, writers: map[*volume.Volume]*tenure{}, hushed: map[string]time.Time{}}
+		c.net.set(func(n *network) { n.witness = r.checkAppend })
 		var all sync.WaitGroup
 		all.Go(func() { r.work(0) })
 		all.Go(func() { r.work(1) })

@@ -3,6 +3,8 @@ package sim
 import (
 	"cmp"
 	"flag"
+	"maps"
+	"slices"
 	"testing"
 
 	"github.com/farwire/farwire/internal/testenv"
@@ -35,9 +37,10 @@ func TestTeeth(t *testing.T) {
 		t.Skip("give -teeth")
 	}
 	first, most := testenv.Seed(t), cmp.Or(*seedCount, 500)
-	for name, mutation := range mutations {
+	sound := buildSeeded(t)
+	for _, name := range slices.Sorted(maps.Keys(mutations)) {
 		t.Run(name, func(t *testing.T) {
-			program, tried := buildSeeded(t, mutation), 0
+			program, tried := buildSeeded(t, mutations[name]), 0
 			var caught result
 			program.runMany(first, most, func(r result) bool {
 				if tried++; r.failed && !caught.failed {
@@ -52,8 +55,8 @@ func TestTeeth(t *testing.T) {
 			if again := program.run(caught.seed); !again.failed || again.Digest != caught.Digest {
 				t.Error("that seed did not fail in the same way again")
 			}
-			if sound := buildSeeded(t).run(caught.seed); sound.failed {
-				t.Errorf("that seed fails with the safeguard too: %s", sound.cause())
+			if r := sound.run(caught.seed); r.failed {
+				t.Errorf("that seed fails with the safeguard too: %s", r.cause())
 			}
 		})
 	}

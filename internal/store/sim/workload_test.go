@@ -61,6 +61,9 @@ func (r *run) request(v *volume.Volume, d *dice, blind bool) {
 	r.net.trace.note("request", v.Who, request.Data[:8])
 	if finish := r.clock.Add(1); err == nil {
 		r.record(call, finish, first, request.Data, request.Op != block.Read)
+		if request.Op != block.Read {
+			r.checkWriter(v, call, finish)
+		}
 	} else if request.Op != block.Read {
 		r.record(call, math.MaxInt64, first, request.Data, true) // it may take effect at any time, or never
 	}
@@ -78,11 +81,17 @@ func (r *run) work(number int) {
 		r.mu.Unlock()
 		stop := context.AfterFunc(r.ctx, h.kill)
 		if v, err := h.attach(volumeName); err == nil {
+			if (life+r.seed)%4 != 0 { // before new writes hide what the takeover has lost
+				_ = r.readNow(v)
+			}
 			var clients sync.WaitGroup
 			for client := range uint64(4) {
 				d := newDice(r.seed, 1000*life+100+10*uint64(number)+client)
 				clients.Go(func() {
 					for v.Err() == nil && wait.For(h.ctx, []time.Duration{0, 0, time.Millisecond, d.duration(600 * time.Millisecond)}[d.n(4)]) {
+						if quiet := r.quietFor(h); quiet > 0 {
+							wait.For(h.ctx, quiet)
+						}
 						r.request(v, d, client == 0)
 					}
 				})
@@ -96,14 +105,25 @@ func (r *run) work(number int) {
 	}
 }
 
+func (r *run) quietFor(h *host) time.Duration {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return time.Until(r.hushed[h.machine])
+}
+
 // readAll notes a whole device as read at some moment between call and finish.
-func (r *run) readAll(v *volume.Volume, call, finish int64) error {
-	data := make([]byte, cells*cellSize)
-	err := block.Do(v, block.Request{Offset: firstByte, Data: data})
+func (r *run) readAll(v *volume.Volume, call int64, finish func() int64) error {
+	data := v.Get(cells * cellSize)
+	defer v.Put(data)
+	err := block.Do(v, block.Request{Offset: firstByte, Data: pattern(data, 0xDEAD<<32)})
 	if err == nil {
-		r.record(call, finish, 0, data, false)
+		r.record(call, finish(), 0, data, false)
 	}
 	return err
+}
+
+func (r *run) readNow(v *volume.Volume) error {
+	return r.readAll(v, r.clock.Add(1), func() int64 { return r.clock.Add(1) })
 }
 
 // snapshots reads each snapshot some time after it was taken.
@@ -115,7 +135,7 @@ func (r *run) snapshots() {
 		err := volume.Snapshot(r.ctx, h.config, name)
 		if finish := r.clock.Add(1); err == nil && wait.For(r.ctx, d.duration(8*time.Second)) {
 			if v, err := h.attach(name); err == nil {
-				_ = r.readAll(v, call, finish)
+				_ = r.readAll(v, call, func() int64 { return finish })
 				_ = v.Close(h.ctx)
 			}
 		}
