@@ -170,7 +170,7 @@ func (c *conn) verb(i int) verbs.SendWR {
 	case s.kind == stepPersist:
 		wr.Op, wr.Local = verbs.OpRead, c.memory.Span(at, 1)
 	case s.kind == stepStore:
-		wr.Op, wr.Swap = verbs.OpAtomicWrite, littleEndian(s.value)
+		wr.Op, wr.Swap, wr.Remote.Length = verbs.OpAtomicWrite, littleEndian(s.value), 8
 	case s.kind == stepCheck:
 		s.call.sum = sha256.Sum256(s.call.data)
 		wr.Expect = &s.call.sum

@@ -26,6 +26,8 @@ type ConnConfig struct {
 	MTU          int
 	MaxReads     int
 	TrafficClass uint8
+
+	WaitWhileStopped bool
 }
 
 // The room for private data in the standard connection manager's messages.
@@ -61,6 +63,7 @@ func (qp *QP) offer(c *ConnConfig) (rdma.QPAttr, error) {
 		a.Timeout, a.Retries = cmp.Or(c.Timeout, a.Timeout), cmp.Or(c.Retries, a.Retries)
 		a.RNRRetries, a.RNRDelay = cmp.Or(c.RNRRetries, a.RNRRetries), cmp.Or(c.RNRDelay, a.RNRDelay)
 		a.MTU, a.MaxReads = cmp.Or(c.MTU, a.MTU), cmp.Or(c.MaxReads, a.MaxReads)
+		a.WaitWhileStopped = a.WaitWhileStopped || c.WaitWhileStopped
 		a.Path.TrafficClass = cmp.Or(c.TrafficClass, a.Path.TrafficClass)
 	}
 	return a, nil

@@ -11,6 +11,9 @@
 //
 // Memory named by a request belongs to the device until the request completes.
 // Every method is safe for concurrent use. Every Close may be repeated, and
-// [Device.Close] closes all that was made from the device. Close the device
-// before the program exits, so that peers get their last acknowledgements.
+// [Device.Close] closes all that was made from the device.
+//
+// When a peer's process ends, in whatever way, the QPs connected to it fail within
+// a second. A peer that is only stopped, as in a debugger, is waited for: see
+// [QPAttr]. This needs a software device at both ends.
 package verbs

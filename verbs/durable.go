@@ -14,15 +14,15 @@ type FlushMode uint8
 
 const (
 	// FlushVisible waits until every reader at the peer would see earlier Writes.
-	FlushVisible = FlushMode(rdma.FlushVisible)
+	FlushVisible FlushMode = 1 << 0
 	// FlushPersistent waits until they would survive a power cut.
-	FlushPersistent = FlushMode(rdma.FlushPersistent)
+	FlushPersistent FlushMode = 1 << 1
 	// FlushWholeRegion covers the whole region in place of Remote's range.
-	FlushWholeRegion = FlushMode(rdma.FlushWholeRegion)
+	FlushWholeRegion FlushMode = 1 << 4
 )
 
 // HashSize is the length of the SHA-256 hash that [OpVerify] gives.
-const HashSize = rdma.HashSize
+const HashSize = 32
 
 // Durability says how the bytes of a region are made durable.
 type Durability struct {

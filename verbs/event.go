@@ -12,16 +12,16 @@ type EventKind uint8
 
 // The first five mean that the QP entered [StateError].
 const (
-	EventQPFailed         = EventKind(rdma.EventQPFailed)         // a request failed; its completion says why
-	EventQPFatal          = EventKind(rdma.EventQPFatal)          // a fault that belongs to no request
-	EventQPAccessError    = EventKind(rdma.EventQPAccessError)    // the peer tried an access it was not granted
-	EventQPRequestError   = EventKind(rdma.EventQPRequestError)   // the peer sent an invalid request
-	EventDisconnected     = EventKind(rdma.EventDisconnected)     // either side ended the connection
-	EventEstablished      = EventKind(rdma.EventEstablished)      // the first request reached a QP in StateRTR
-	EventSendQueueDrained = EventKind(rdma.EventSendQueueDrained) // a QP in StateSQD finished what it had begun
-	EventLastReceive      = EventKind(rdma.EventLastReceive)      // a failed QP will take no more from its SRQ
-	EventSRQLimit         = EventKind(rdma.EventSRQLimit)         // an SRQ fell below its limit
-	EventCQOverflow       = EventKind(rdma.EventCQOverflow)       // a CQ overflowed
+	EventQPFailed         EventKind = 1  // a request failed; its completion says why
+	EventQPFatal          EventKind = 2  // a fault that belongs to no request
+	EventQPAccessError    EventKind = 3  // the peer tried an access it was not granted
+	EventQPRequestError   EventKind = 4  // the peer sent an invalid request
+	EventDisconnected     EventKind = 5  // either side ended the connection
+	EventEstablished      EventKind = 6  // the first request reached a QP in StateRTR
+	EventSendQueueDrained EventKind = 7  // a QP in StateSQD finished what it had begun
+	EventLastReceive      EventKind = 8  // a failed QP will take no more from its SRQ
+	EventSRQLimit         EventKind = 9  // an SRQ fell below its limit
+	EventCQOverflow       EventKind = 10 // a CQ overflowed
 )
 
 func (k EventKind) String() string { return rdma.EventKind(k).String() }

@@ -34,17 +34,17 @@ func (pd *PD) Close() error { return pd.close() }
 type Access uint32
 
 const (
-	LocalWrite   = Access(rdma.LocalWrite)   // receives, Reads and atomics may land here
-	RemoteWrite  = Access(rdma.RemoteWrite)  // peers may Write; an MR needs LocalWrite too
-	RemoteRead   = Access(rdma.RemoteRead)   // peers may Read
-	RemoteAtomic = Access(rdma.RemoteAtomic) // peers may use atomics; an MR needs LocalWrite too
-	WindowBind   = Access(rdma.WindowBind)   // memory windows may be bound to the region
+	LocalWrite   Access = 1 << 0 // receives, Reads and atomics may land here
+	RemoteWrite  Access = 1 << 1 // peers may Write; an MR needs LocalWrite too
+	RemoteRead   Access = 1 << 2 // peers may Read
+	RemoteAtomic Access = 1 << 3 // peers may use atomics; an MR needs LocalWrite too
+	WindowBind   Access = 1 << 4 // memory windows may be bound to the region
 	// Peers may Flush with [FlushVisible], or with [FlushPersistent].
-	RemoteFlushVisible    = Access(rdma.RemoteFlushVisible)
-	RemoteFlushPersistent = Access(rdma.RemoteFlushPersistent)
+	RemoteFlushVisible    Access = 1 << 8
+	RemoteFlushPersistent Access = 1 << 9
 	// OnDemand lets the region span addresses that are not mapped, or not yet.
 	// A request that names such an address fails. Each request is slower.
-	OnDemand = Access(rdma.OnDemand)
+	OnDemand Access = 1 << 6
 )
 
 // MR is a registered memory region.
@@ -166,16 +166,21 @@ type Span struct {
 // Remote is a range of a peer's memory, and the key that opens it.
 type Remote struct {
 	Addr uint64
-	// Length tells the program how much it may use. It is the range of a Flush
-	// or Verify; for other requests, the local buffers give the length.
+	// Length is the range of a Flush or Verify. For other requests the local
+	// buffers give the length, and [QP.PostSend] refuses more than Length bytes.
+	// Left at zero it sets no bound, and only the peer checks.
 	Length uint64
 	Key    uint32
+
+	usedUp bool // At has passed the end, so a Length of zero is a bound
 }
 
 // At returns the part of r from offset onward.
 func (r Remote) At(offset uint64) Remote {
-	return Remote{Addr: r.Addr + offset, Length: r.Length - min(offset, r.Length), Key: r.Key}
+	return Remote{Addr: r.Addr + offset, Length: r.Length - min(offset, r.Length), Key: r.Key, usedUp: r.isBounded() && offset >= r.Length}
 }
+
+func (r Remote) isBounded() bool { return r.Length > 0 || r.usedUp }
 
 const (
 	remoteVersion = 1

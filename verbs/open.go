@@ -21,11 +21,11 @@ type Mode uint8
 
 const (
 	// ModeAuto uses extended mode with Farwire peers and standard mode with others.
-	ModeAuto = Mode(rdma.ModeAuto)
+	ModeAuto Mode = 0
 	// ModeStandard is RoCEv2 as NICs speak it.
-	ModeStandard = Mode(rdma.ModeStandard)
+	ModeStandard Mode = 1
 	// ModeExtended is Farwire's protocol for networks that lose and reorder packets.
-	ModeExtended = Mode(rdma.ModeExtended)
+	ModeExtended Mode = 2
 )
 
 func (m Mode) String() string { return rdma.Mode(m).String() }
@@ -54,6 +54,11 @@ type Config struct {
 	// Spin is how long [CQ.Wait] polls before it sleeps. Zero means 50 µs, and
 	// a negative value means that it sleeps at once.
 	Spin time.Duration
+	// HoldAcks lets the roce: device send an acknowledgement with the program's
+	// answer, when that usually follows at once. It saves a system call in each
+	// turn of signaled messages. The program must then close the device before it
+	// exits, or its peer's last request may fail although it arrived.
+	HoldAcks bool
 	// Logger receives the device's diagnostics, and at level Info what
 	// [Device.Snapshot] would show as findings and incidents. Nil discards them.
 	Logger *slog.Logger
@@ -109,7 +114,7 @@ func (c Config) Open(name string) (*Device, error) {
 	d := &Device{events: newEventQueue()}
 	d.prepareStats(cmp.Or(c.Logger, slog.New(slog.DiscardHandler)))
 	d.backend, err = b.open(device.Config{
-		Name: rest, Options: options, Mode: rdma.Mode(c.Mode), KeyFile: c.KeyFile,
+		Name: rest, Options: options, Mode: rdma.Mode(c.Mode), KeyFile: c.KeyFile, HoldAcks: c.HoldAcks,
 		Spin:   max(cmp.Or(c.Spin, defaultSpin), 0),
 		Logger: d.stats.log, Monitor: d.stats.monitor,
 		OnEvent: d.events.add,

@@ -135,7 +135,33 @@ func (qp *QP) convertSend(b *batch, from *SendWR, to *rdma.SendWR) (err error) {
 		}
 		to.AH, to.DestQPN, to.QKey = ah.backend, from.To.QPN, from.To.QKey
 	}
-	return rdma.CheckSend(to, &qp.caps, &qp.device.limits)
+	if err := rdma.CheckSend(to, &qp.caps, &qp.device.limits); err != nil {
+		return err
+	}
+	return from.checkRemote(uint64(to.Length))
+}
+
+// checkRemote refuses what a NIC would carry out, but the program cannot have meant.
+func (wr *SendWR) checkRemote(length uint64) error {
+	switch wr.Op {
+	case OpSend, OpSendImm, OpSendInvalidate:
+		if wr.Remote.Addr|wr.Remote.Length|uint64(wr.Remote.Key) != 0 {
+			return rdma.Errorf(ErrInvalid, "Remote is set, but Op is a %v, which goes to a receive buffer; set Op to OpWrite or OpRead, or clear Remote", wr.Op)
+		}
+		return nil
+	case OpRead:
+		if length == 0 && wr.Remote.Length > 0 && wr.Local == (Span{}) && len(wr.Gather) == 0 {
+			return rdma.Errorf(ErrInvalid, "the Read has no local buffer, and would read nothing; set Local or Gather")
+		}
+	case OpAtomicWrite:
+		length = 8
+	case OpFlush, OpVerify, OpLocalInvalidate, OpBind:
+		return nil
+	}
+	if length > wr.Remote.Length && wr.Remote.isBounded() {
+		return rdma.Errorf(ErrInvalid, "the %v is of %d bytes, but Remote.Length is %d; use a shorter local buffer, or a smaller offset", wr.Op, length, wr.Remote.Length)
+	}
+	return nil
 }
 
 // PostRecv queues buffers for incoming Sends, which fill them in order. It

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"time"
 
 	"github.com/farwire/farwire/internal/device"
@@ -14,9 +15,9 @@ import (
 type QPType uint8
 
 const (
-	RC = QPType(rdma.RC) // reliable connection: every operation, delivered once and in order
-	UC = QPType(rdma.UC) // unreliable connection: Sends and Writes, which may be lost
-	UD = QPType(rdma.UD) // unreliable datagram: Sends of up to one MTU, to any peer
+	RC QPType = 0 // reliable connection: every operation, delivered once and in order
+	UC QPType = 1 // unreliable connection: Sends and Writes, which may be lost
+	UD QPType = 2 // unreliable datagram: Sends of up to one MTU, to any peer
 )
 
 func (t QPType) String() string { return rdma.QPType(t).String() }
@@ -125,7 +126,7 @@ func (qp *QP) Number() uint32 { return qp.backend.Number() }
 func (qp *QP) Err() error { return qp.backend.Err() }
 
 // Done returns a channel that is closed when the QP fails, is disconnected or is
-// closed. A QP that is reset gets a new one.
+// closed, or its peer's process ends. A QP that is reset gets a new one.
 func (qp *QP) Done() <-chan struct{} { return qp.end.channel() }
 
 // Close disconnects and frees the QP. Outstanding requests make no completions,
@@ -144,22 +145,23 @@ func (c qpCloser) Close() error {
 type State uint8
 
 const (
-	StateReset = State(rdma.StateReset) // empty, and takes no requests
-	StateInit  = State(rdma.StateInit)  // takes receives
-	StateRTR   = State(rdma.StateRTR)   // ready to receive
-	StateRTS   = State(rdma.StateRTS)   // ready to send
-	StateSQD   = State(rdma.StateSQD)   // finishes the sends it has begun, and begins no more
-	StateSQE   = State(rdma.StateSQE)   // UC and UD: a send failed; sends are flushed, receives go on
-	StateError = State(rdma.StateError) // every request is flushed
+	StateReset State = 0 // empty, and takes no requests
+	StateInit  State = 1 // takes receives
+	StateRTR   State = 2 // ready to receive
+	StateRTS   State = 3 // ready to send
+	StateSQD   State = 4 // finishes the sends it has begun, and begins no more
+	StateSQE   State = 5 // UC and UD: a send failed; sends are flushed, receives go on
+	StateError State = 6 // every request is flushed
 )
 
 func (s State) String() string { return rdma.State(s).String() }
 
 const (
-	// Forever as a Timeout makes a QP wait for its peer without limit.
-	Forever = rdma.Forever
+	// Forever as a Timeout makes a QP wait for a silent peer without limit. It
+	// still fails when the peer's process is known to have ended.
+	Forever time.Duration = math.MaxInt64
 	// UnlimitedRNRRetries as RNRRetries makes a sender wait for a receive without limit.
-	UnlimitedRNRRetries = rdma.MaxRetries
+	UnlimitedRNRRetries = 7
 )
 
 // QPAttr holds the attributes of a QP. Most programs set them through
@@ -170,6 +172,9 @@ type QPAttr struct {
 	Access   Access        // the remote operations that the QP serves
 	QKey     uint32        // for UD
 	RNRDelay time.Duration // how long the peer waits when no receive is posted
+	// WaitWhileStopped has a QP that has a Timeout wait for a stopped peer, as
+	// one without does.
+	WaitWhileStopped bool
 
 	// These are fixed on leaving StateInit.
 	Path         Path
@@ -183,7 +188,9 @@ type QPAttr struct {
 	MaxReads int    // Reads and atomics outstanding; more wait their turn, and with 0 they are refused
 	// A request fails when the peer has made no progress for Retries+1 times
 	// Timeout. Lost packets are resent sooner, as the round trip allows. Zero
-	// asks for the default: 500 ms, or 4 s in extended mode.
+	// asks for the default: 500 ms, or 4 s in extended mode, and no limit while
+	// the peer is a Farwire process that is alive but stopped, as in a debugger.
+	// Any other value is a limit for a stopped peer too.
 	Timeout    time.Duration
 	Retries    int // 0 to 7
 	RNRRetries int // 0 to 6, or UnlimitedRNRRetries
@@ -196,6 +203,7 @@ func (qp *QP) Attr() QPAttr {
 		State: State(a.State), Access: Access(a.Access), QKey: a.QKey, RNRDelay: a.RNRDelay,
 		Path: Path(a.Path), MTU: a.MTU, PeerQPN: a.PeerQPN, RecvPSN: a.RecvPSN, MaxPeerReads: a.MaxPeerReads,
 		SendPSN: a.SendPSN, MaxReads: a.MaxReads, Timeout: a.Timeout, Retries: a.Retries, RNRRetries: a.RNRRetries,
+		WaitWhileStopped: a.WaitWhileStopped,
 	}
 }
 
@@ -208,6 +216,7 @@ func (qp *QP) Modify(a QPAttr) error {
 		State: rdma.State(a.State), Access: rdma.Access(a.Access), QKey: a.QKey, RNRDelay: a.RNRDelay,
 		Path: rdma.Path(a.Path), MTU: a.MTU, PeerQPN: a.PeerQPN, RecvPSN: a.RecvPSN, MaxPeerReads: a.MaxPeerReads,
 		SendPSN: a.SendPSN, MaxReads: a.MaxReads, Timeout: a.Timeout, Retries: a.Retries, RNRRetries: a.RNRRetries,
+		WaitWhileStopped: a.WaitWhileStopped,
 	})
 	switch {
 	case err != nil:

@@ -48,13 +48,13 @@ type Latency struct {
 type Cause string
 
 const (
-	CauseSlowPoll         = Cause(estats.SlowPoll)      // completions wait for this program
-	CauseReceiverShort    = Cause(estats.ReceiverShort) // messages find no receive posted
-	CauseNetworkLosing    = Cause(estats.NetworkLosing) // packets are lost, or the peer is silent
-	CauseNetworkCongested = Cause(estats.Congested)     // packets are marked, or wait in a queue
-	CauseSmallWindow      = Cause(estats.SmallWindow)   // too little may be in flight for the round trip
-	CauseFenced           = Cause(estats.Fenced)        // requests wait at fences
-	CauseShortOfCPU       = Cause(estats.ShortOfCPU)    // this process waits for a core
+	CauseSlowPoll         Cause = "slow_poll"         // completions wait for this program
+	CauseReceiverShort    Cause = "receiver_short"    // messages find no receive posted
+	CauseNetworkLosing    Cause = "network_losing"    // packets are lost, or the peer is silent
+	CauseNetworkCongested Cause = "network_congested" // packets are marked, or wait in a queue
+	CauseSmallWindow      Cause = "small_window"      // too little may be in flight for the round trip
+	CauseFenced           Cause = "fenced"            // requests wait at fences
+	CauseShortOfCPU       Cause = "short_of_cpu"      // this process waits for a core
 )
 
 // Finding is a cause that holds. Evidence and Fix are for people, and may be reworded.

@@ -34,7 +34,7 @@ func TestSnapshot(t *testing.T) {
 		t.Errorf("got %+v", qp)
 	}
 
-	write.Remote = write.Remote.At(1)
+	write.Remote.Addr++
 	failure := a.do(write)
 	s := a.dev.Snapshot()
 	if failure == nil || !slices.ContainsFunc(s.Incidents, func(i verbs.Incident) bool { return errors.Is(i.QP.Err, a.qp.Err()) }) {

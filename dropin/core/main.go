@@ -113,7 +113,7 @@ func openConfigured() (*verbs.Device, error) {
 	if name != "" && !strings.HasPrefix(name, "roce") {
 		return nil, refuse(unix.ENODEV, "FARWIRE_DEVICE is %q; C programs address peers by GID, so it must be a roce: device", name)
 	}
-	config := verbs.Config{KeyFile: os.Getenv("FARWIRE_KEY_FILE"), Logger: logger}
+	config := verbs.Config{KeyFile: os.Getenv("FARWIRE_KEY_FILE"), Logger: logger, HoldAcks: true} // fw_init closes it at exit
 	if err := config.Mode.UnmarshalText([]byte(cmp.Or(os.Getenv("FARWIRE_MODE"), "auto"))); err != nil {
 		return nil, fmt.Errorf("FARWIRE_MODE: %w", err)
 	}

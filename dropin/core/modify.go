@@ -36,6 +36,7 @@ func rnrDelay(code C.uint8_t) time.Duration {
 // the round trip allows, and uses only their product, to decide when to give up.
 func setPatience(a *verbs.QPAttr, timeout, retries C.uint8_t) {
 	a.Retries, a.Timeout = maxRetries, verbs.Forever
+	a.WaitWhileStopped = retryFloor > 0 // a NIC answers for a process that is stopped
 	if timeout != 0 {
 		asked := time.Duration(retries+1) * (4096 * time.Nanosecond << timeout)
 		a.Timeout = max(asked, retryFloor) / (maxRetries + 1)

@@ -1,7 +1,7 @@
 /*
  * A forked child has copies of the device's descriptors, but not the threads
  * that serve them. Left open, they would keep the parent's share of the UDP port,
- * and its listeners, alive after the parent had gone.
+ * its listeners and its lifelines alive after the parent had gone.
  *
  * Go opens them by direct system calls, so they are known here by their names.
  * All of this must be safe in the child of a threaded program.
@@ -9,6 +9,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
@@ -28,6 +29,15 @@ static bool has_our_name(const union address *address)
 	return !memcmp(address->local.sun_path, prefix, sizeof prefix - 1);
 }
 
+/* Package lifeline marks its TCP sockets with the last digits of this timeout. */
+static bool is_lifeline(int fd)
+{
+	unsigned int milliseconds;
+	socklen_t size = sizeof milliseconds;
+
+	return !getsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, &size) && milliseconds % 1000 == 791;
+}
+
 static bool is_device_socket(int fd)
 {
 	union address address = {};
@@ -40,6 +50,8 @@ static bool is_device_socket(int fd)
 		size = sizeof address;
 		return has_our_name(&address) || (!getpeername(fd, &address.any, &size) && has_our_name(&address));
 	}
+	if (is_lifeline(fd))
+		return true;
 	size = sizeof type;
 	return (address.any.sa_family == AF_INET || address.any.sa_family == AF_INET6) &&
 	       shared.udp_port && ntohs(address.ip.sin6_port) == shared.udp_port &&

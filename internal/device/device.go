@@ -19,13 +19,14 @@ import (
 
 // Config is what a back end is opened with.
 type Config struct {
-	Name    string     // what follows "scheme:" or "scheme://", up to any "?"
-	Options url.Values // a back end refuses options that it does not know
-	Mode    rdma.Mode
-	KeyFile string          // a back end that cannot protect its traffic refuses one
-	Spin    time.Duration   // how long a waiter polls before it parks
-	Logger  *slog.Logger    // never nil
-	Monitor *estats.Monitor // nil if statistics are off
+	Name     string     // what follows "scheme:" or "scheme://", up to any "?"
+	Options  url.Values // a back end refuses options that it does not know
+	Mode     rdma.Mode
+	KeyFile  string        // a back end that cannot protect its traffic refuses one
+	Spin     time.Duration // how long a waiter polls before it parks
+	HoldAcks bool
+	Logger   *slog.Logger    // never nil
+	Monitor  *estats.Monitor // nil if statistics are off
 	// OnEvent never blocks or calls back, so it may be called under any lock.
 	OnEvent func(rdma.Event)
 }

@@ -153,6 +153,7 @@ func (x *extension) String() string {
 
 var extendedNames = map[wire.Opcode]string{
 	wire.ExtData: "Farwire Data", wire.ExtHello: "Farwire Hello", wire.ExtWelcome: "Farwire Welcome", wire.ExtRefusal: "Farwire Refusal",
+	wire.ExtCard: "Farwire Card",
 }
 
 func opcodeName(op wire.Opcode) string {

@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"cmp"
 	"math"
 	"net/netip"
 	"time"
@@ -78,6 +79,7 @@ type Endpoint struct {
 // QPAttr is all of a QP that can be modified.
 type QPAttr struct {
 	State            State
+	WaitWhileStopped bool
 	Access           Access
 	QKey             uint32
 	Path             Path
@@ -90,6 +92,15 @@ type QPAttr struct {
 	RNRDelay         time.Duration
 	MaxReads         int
 	MaxPeerReads     int
+}
+
+// WaitsWhileStopped reports whether a request outlasts any stop of the peer's process.
+func (a *QPAttr) WaitsWhileStopped() bool { return a.Timeout == 0 || a.WaitWhileStopped }
+
+// Patience returns how long a request waits for progress, given the default Timeout.
+func (a *QPAttr) Patience(timeout time.Duration) time.Duration {
+	periods := time.Duration(a.Retries + 1)
+	return min(cmp.Or(a.Timeout, timeout), Forever/periods) * periods
 }
 
 // DefaultAttr returns the attributes of a new QP, which is in StateReset.

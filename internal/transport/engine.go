@@ -11,6 +11,7 @@ package transport
 import (
 	"math/rand/v2"
 	"net/netip"
+	"time"
 
 	"github.com/farwire/farwire/internal/cc"
 	"github.com/farwire/farwire/internal/estats"
@@ -57,11 +58,22 @@ type Config struct {
 	Persist Persister
 	// Fetch is needed if a region can be paged.
 	Fetch Fetcher
+	// HoldAcks lets an acknowledgement that the peer waits for go with the program's
+	// answer. It is lost if the process ends first.
+	HoldAcks bool
+	// QP.Probe needs these. OnPeerSilent must end the QP, as with QP.LosePeer.
+	KeepAlive    time.Duration
+	OnPeerSilent func(owner any, cause error)
+	// Grace, if set, is asked before a QP that waits for a stopped peer gives up.
+	// It returns how long to wait before asking again, or 0.
+	Grace func(owner any) time.Duration
 
 	OnEvent func(rdma.Event)
 	// OnManagement receives what is sent to QP 1, and keeps nothing.
 	// meta.From is where to answer.
 	OnManagement func(now rdma.Time, meta Meta, mad []byte)
+	// OnCard, if set, receives cards. owner is that of destQP, or nil if there is no such QP.
+	OnCard func(now rdma.Time, meta Meta, destQP uint32, owner any, card wire.Card)
 }
 
 // Engine is one device's protocol state.

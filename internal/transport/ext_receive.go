@@ -22,10 +22,11 @@ type ackState struct {
 	marks     uint16
 	// lowest holds the lowest number received since each of the latest
 	// acknowledgements, so that every packet is reported several times.
-	lowest [3]uint64
-	due    bool // something has arrived that must be acknowledged
-	urgent bool // and the next turn to send should do it
-	dueBy  rdma.Time
+	lowest   [3]uint64
+	due      bool // something has arrived that must be acknowledged
+	urgent   bool // and the next turn to send should do it
+	requests bool // some of it is of the request stream
+	dueBy    rdma.Time
 }
 
 func (a *ackState) isNew(number uint64) bool {
@@ -88,7 +89,7 @@ func (qp *QP) putAck(now rdma.Time, b []byte, words int) {
 	for i := range words {
 		binary.BigEndian.PutUint64(b[wire.AckFrameLen+8*i:], a.word(first+uint64(i)))
 	}
-	a.lowest, a.due, a.urgent = [3]uint64{a.end, a.lowest[0], a.lowest[1]}, false, false
+	a.lowest, a.due, a.urgent, a.requests = [3]uint64{a.end, a.lowest[0], a.lowest[1]}, false, false, false
 }
 
 // ackSoon has the peer told of a change that no packet of its own brought about.
@@ -101,6 +102,8 @@ func (e *Engine) handleExtended(now rdma.Time, m *Meta, pkt []byte) {
 	var header wire.ExtHeader
 	header.Parse(pkt)
 	switch qp := e.findQP(header.DestQP); {
+	case header.Opcode == wire.ExtCard:
+		e.handleCard(now, m, &header, pkt)
 	case qp == nil:
 		e.Counters[UnknownQP]++
 	case qp.peer == nil || qp.caps.Type != rdma.RC:
@@ -196,7 +199,7 @@ func (qp *QP) oweAck(now rdma.Time, flags wire.ExtFlags) {
 	// While a Flush is under way, the acknowledgement that matters is the one after it.
 	if flags&wire.ExtAckNow != 0 && qp.slow == nil || qp.attr.State == rdma.StateError {
 		x.acks.urgent = true
-		qp.scheduleAck(now)
+		qp.scheduleAck(now, x.acks.requests)
 	} else {
 		qp.wakeAt(x.acks.dueBy)
 	}
@@ -206,6 +209,7 @@ func (qp *QP) oweAck(now rdma.Time, flags wire.ExtFlags) {
 // peer must send it again.
 func (qp *QP) handleChunk(now rdma.Time, c *wire.Chunk) bool {
 	stream := index(c.Type != wire.FrameRequests)
+	qp.ext.acks.requests = qp.ext.acks.requests || stream == requestStream
 	s := &qp.ext.in[stream]
 	start, data := wire.Expand(c.Offset, s.delivered), c.Data
 	switch end := start + uint64(c.Length); {

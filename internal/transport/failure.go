@@ -39,7 +39,16 @@ func (p *patience) exhausted(now rdma.Time, qp *QP) bool {
 	if now >= p.deadline(qp) {
 		p.periods, p.periodStart = p.periods+1, now
 	}
-	return int(p.periods) > qp.attr.Retries
+	if int(p.periods) <= qp.attr.Retries {
+		return false
+	}
+	if grace := qp.engine.config.Grace; grace != nil && qp.attr.WaitsWhileStopped() {
+		if wait := grace(qp.owner); wait > 0 {
+			p.periods, p.periodStart = int32(qp.attr.Retries), now.Add(wait-qp.timeout())
+			return false
+		}
+	}
+	return true
 }
 
 // failSilent fails the oldest request, or else the QP, for want of an answer.

@@ -233,9 +233,10 @@ func (qp *QP) refuse(r *refusal) {
 const maxAckHold = time.Millisecond
 
 // scheduleAck has an acknowledgement sent: at once, or, after a delivery that
-// the program is likely to answer, in the same system call as that answer.
-func (qp *QP) scheduleAck(now rdma.Time) {
-	if !qp.replies || qp.deliveredAt != now {
+// the program is likely to answer, in the same system call as that answer. The
+// peer's program waits for one of requests, so that is held only with HoldAcks.
+func (qp *QP) scheduleAck(now rdma.Time, ofRequests bool) {
+	if !qp.replies || qp.deliveredAt != now || ofRequests && !qp.engine.config.HoldAcks {
 		qp.makeReady()
 	} else if !qp.isHeld {
 		qp.isHeld = true

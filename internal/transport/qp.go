@@ -219,7 +219,7 @@ func (qp *QP) connect(attr *rdma.QPAttr, route Route) error {
 	}
 	qp.congestion = qp.engine.newController(cc.DCQCN, attr.MTU+headerAllowance, qp.peer.budget/2)
 	qp.responder.expected = attr.RecvPSN
-	qp.requester.mustAsk = qp.hint.Mode == rdma.ModeStandard && qp.hint.Buffer == 0
+	qp.requester.mustAsk = qp.PeerIsForeign()
 	if qp.allowsExtended() {
 		qp.handshake = &handshake{from: route.from, to: route.to}
 	}
@@ -364,6 +364,7 @@ func (qp *QP) handleTimeout(now rdma.Time) {
 		qp.checkVerify(now)
 		qp.checkUnasked(now)
 		qp.checkRequests(now)
+		qp.checkPresence(now)
 	}
 	switch {
 	case qp.attr.State == rdma.StateError:

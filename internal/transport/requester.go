@@ -33,6 +33,7 @@ type requester struct {
 	// largestAcked tells a path that drops only large packets from a dead one.
 	largestAcked int16
 	rnrTries     uint8 // stops counting beyond MaxRetries
+	probes       uint8 // one more than those unanswered, or 0: see QP.Probe
 	rnrUntil     rdma.Time
 }
 

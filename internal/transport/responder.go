@@ -87,7 +87,7 @@ func (qp *QP) execute(now rdma.Time, h *wire.Header, payload []byte) *refusal {
 	}
 	if h.AckReq {
 		r.ackDue = true
-		qp.scheduleAck(now)
+		qp.scheduleAck(now, true)
 	} else if r.unaskedAt == 0 {
 		r.unaskedAt = now.Add(maxAckHold)
 		qp.wakeAt(r.unaskedAt)

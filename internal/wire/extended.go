@@ -17,10 +17,11 @@ const (
 	ExtHello
 	ExtWelcome
 	ExtRefusal
+	ExtCard // in either mode: see Card
 )
 
 // IsExtended reports whether o is one of extended mode's opcodes.
-func (o Opcode) IsExtended() bool { return o&^3 == ExtData }
+func (o Opcode) IsExtended() bool { return o-ExtData <= ExtCard-ExtData }
 
 // ConnectionSeed returns a checksum seed that depends on id alone, so that it
 // holds through address translation. It suits packets of every length.

@@ -34,6 +34,7 @@ func testLimits(r *rig) {
 		})
 	}
 	r.run("requests", testRequestLimits)
+	r.run("slips", testSlips)
 	r.run("full_queues", testFullQueues)
 	r.run("places/unpolled", func(r *rig) { testPlaces(r, 0) })
 	r.run("places/unsignaled", func(r *rig) { testPlaces(r, verbs.Unsignaled) })
@@ -157,4 +158,36 @@ func testNoReads(r *rig) {
 		r.is(errOf(a.qp.PostSend(a.request(verbs.OpFetchAdd, b, 8))), verbs.ErrInvalid, "MaxReads")
 	}
 	a.do(write)
+}
+
+// testSlips posts requests that a NIC would carry out, to nobody's gain.
+func testSlips(r *rig) {
+	a, b := r.rc()
+	before, word, part := b.snapshot(), a.mr.Span(0, 8), b.mr.Remote()
+	part.Length = 100
+	refuses := func(wr verbs.SendWR, words ...string) {
+		r.Helper()
+		r.is(errOf(a.qp.PostSend(wr)), verbs.ErrInvalid, words...)
+	}
+	for _, op := range []verbs.Op{verbs.OpWrite, verbs.OpWriteImm, verbs.OpRead} {
+		refuses(verbs.SendWR{Op: op, Local: a.mr.Span(0, 101), Remote: part}, "Remote.Length", "101", "100")
+		for _, remote := range []verbs.Remote{part.At(93), part.At(100), part.At(200), part.At(100).At(0)} {
+			refuses(verbs.SendWR{Op: op, Local: word, Remote: remote}, "Remote.Length")
+		}
+	}
+	refuses(verbs.SendWR{Op: verbs.OpWrite, Inline: []byte("ab"), Remote: part.At(99)}, "Remote.Length")
+	if r.limits.Atomics {
+		refuses(verbs.SendWR{Op: verbs.OpFetchAdd, Add: 1, Local: word, Remote: part.At(96)}, "Remote.Length")
+	}
+	if r.limits.Flush {
+		refuses(verbs.SendWR{Op: verbs.OpAtomicWrite, Remote: part.At(96)}, "Remote.Length")
+	}
+	refuses(verbs.SendWR{Op: verbs.OpRead, Remote: part}, "Read", "Local")
+	refuses(verbs.SendWR{Local: word, Remote: part}, "Remote", "Op")
+	refuses(verbs.SendWR{Op: verbs.OpSendImm, Local: word, Remote: part}, "Remote", "Op")
+
+	a.do(verbs.SendWR{Op: verbs.OpRead, Local: word, Remote: part.At(92)})
+	a.do(verbs.SendWR{Op: verbs.OpRead, Local: word, Remote: unbounded(part).At(200)})
+	a.do(verbs.SendWR{Op: verbs.OpRead, Local: a.mr.Span(0, 0), Remote: part})
+	r.same("the responder's memory", b.snapshot(), before)
 }

@@ -241,7 +241,20 @@ func (e *end) do(wr verbs.SendWR, statuses ...verbs.Status) verbs.Completion {
 
 // request returns a request between the starts of two ends' memory.
 func (e *end) request(op verbs.Op, peer *end, length int) verbs.SendWR {
-	return verbs.SendWR{Op: op, Local: e.mr.Span(0, length), Remote: peer.mr.Remote()}
+	return verbs.SendWR{Op: op, Local: e.mr.Span(0, length), Remote: peer.remote(op, 0)}
+}
+
+// remote returns the end's memory from offset, or nothing if op is a Send.
+func (e *end) remote(op verbs.Op, offset int) verbs.Remote {
+	if op < verbs.OpWrite {
+		return verbs.Remote{}
+	}
+	return e.mr.Remote().At(uint64(offset))
+}
+
+// unbounded leaves the check of a range to the peer.
+func unbounded(remote verbs.Remote) verbs.Remote {
+	return verbs.Remote{Addr: remote.Addr, Key: remote.Key}
 }
 
 // event waits for an event, and passes over all others.

@@ -140,7 +140,7 @@ func testWindows(r *rig) {
 
 var windowCases = []windowCase{
 	{"unbound", 0, func(w *window) { w.refuses(verbs.Remote{Key: w.mw.Key()}) }},
-	{"past_the_end", 0, func(w *window) { w.refuses(w.open().At(windowSize - 15)) }},
+	{"past_the_end", 0, func(w *window) { w.refuses(unbounded(w.open()).At(windowSize - 15)) }},
 	{"before_the_start", 0, func(w *window) {
 		remote := w.open()
 		remote.Addr--

@@ -71,9 +71,8 @@ func testAgainstModel(r *rig) {
 	for i := range requests {
 		size := random.IntN(longest >> random.IntN(8))
 		here, there := random.IntN(memorySize-size), random.IntN(memorySize-size)
-		wr := verbs.SendWR{
-			ID: uint64(i), Op: ops[random.IntN(len(ops))], Local: a.mr.Span(here, size), Remote: b.mr.Remote().At(uint64(there)),
-		}
+		op := ops[random.IntN(len(ops))]
+		wr := verbs.SendWR{ID: uint64(i), Op: op, Local: a.mr.Span(here, size), Remote: b.remote(op, there)}
 		if wr.Op == verbs.OpRead {
 			wr.Local = results.Span(i*longest, size)
 			copy(wantResults[i*longest:], model[there:there+size])

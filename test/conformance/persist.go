@@ -77,7 +77,7 @@ func testPersistenceRefusals(r *rig) {
 		"Flush_range": {0, func(t verbs.Remote) verbs.SendWR { return flush(t, 1, memorySize, verbs.FlushVisible) }, verbs.StatusRemoteAccess},
 		"persistence": {0, func(t verbs.Remote) verbs.SendWR { return flush(t, 0, 8, verbs.FlushPersistent) }, verbs.StatusRemoteAccess},
 		"Write_right": {verbs.RemoteWrite, func(t verbs.Remote) verbs.SendWR { return atomicWrite(t, 0, 1) }, verbs.StatusRemoteAccess},
-		"Write_range": {0, func(t verbs.Remote) verbs.SendWR { return atomicWrite(t, memorySize, 1) }, verbs.StatusRemoteAccess},
+		"Write_range": {0, func(t verbs.Remote) verbs.SendWR { return atomicWrite(unbounded(t), memorySize, 1) }, verbs.StatusRemoteAccess},
 		"misaligned":  {0, func(t verbs.Remote) verbs.SendWR { return atomicWrite(t, 4, 1) }, verbs.StatusRemoteInvalid},
 	} {
 		r.run(name, func(r *rig) {

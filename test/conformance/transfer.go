@@ -49,7 +49,7 @@ func (r *rig) transfer(a, b *end, op verbs.Op, size int) {
 	}
 	what := fmt.Sprintf("a %v of %d bytes", op, size)
 	done := a.do(verbs.SendWR{
-		ID: math.MaxUint64 - uint64(size), Op: op, Local: a.mr.Span(here, size), Remote: b.mr.Remote().At(there), Imm: imm,
+		ID: math.MaxUint64 - uint64(size), Op: op, Local: a.mr.Span(here, size), Remote: b.remote(op, there), Imm: imm,
 	})
 	equal(r, "the length of "+what, done.Length, size)
 	want := verbs.Completion{Op: verbs.OpRecv}
@@ -223,7 +223,7 @@ func testInline(r *rig, kind verbs.QPType) {
 	for _, size := range []int{1, min(r.limits.MaxInline, memorySize)} {
 		for op, arrival := range map[verbs.Op]verbs.Op{verbs.OpSend: verbs.OpRecv, verbs.OpWriteImm: verbs.OpRecvWriteImm} {
 			want := scramble(make([]byte, size))
-			wr := verbs.SendWR{Op: op, Inline: slices.Clone(want), Remote: b.mr.Remote()}
+			wr := verbs.SendWR{Op: op, Inline: slices.Clone(want), Remote: b.remote(op, 0)}
 			if kind == verbs.UC {
 				b.expectSend(1, size)
 			}

@@ -102,7 +102,9 @@ func (w workload) run(device, subnet string) {
 	<-ready
 	go keepPosted(sender.cq, w.depth, pace, w.pollEvery, func(n int) {
 		wr := w.requests[n%len(w.requests)]
-		wr.Local, wr.Remote = sender.mr.Span(0, w.size), receiver.mr.Remote()
+		if wr.Local = sender.mr.Span(0, w.size); wr.Op != verbs.OpSend {
+			wr.Remote = receiver.mr.Remote()
+		}
 		must(sender.qp.PostSend(wr))
 	})
 }

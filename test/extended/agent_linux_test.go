@@ -110,7 +110,7 @@ func (a *agent) run(ctx context.Context) error {
 
 func (a *agent) open() (err error) {
 	// Many agents share the machine, so none spins.
-	if a.device, err = (verbs.Config{Mode: a.Mode, KeyFile: a.KeyFile, Spin: -1}).Open("roce:"); err != nil {
+	if a.device, err = (verbs.Config{Mode: a.Mode, KeyFile: a.KeyFile, Spin: -1}).Open("roce:" + a.Options); err != nil {
 		return err
 	}
 	pd, err := a.device.NewPD()

@@ -30,6 +30,7 @@ type settings struct {
 	Encrypted     bool
 	PassiveServer bool // it posts no requests, so it only ever answers
 	TrafficClass  uint8
+	Options       string // of the device, from its question mark
 	KeyFile       string // filled in by start
 }
 

@@ -146,6 +146,7 @@ func (r *requester) plan(op verbs.Op, slot int, random *rand.Rand) {
 	}
 	switch op {
 	case verbs.OpSend, verbs.OpSendImm:
+		wr.Remote = verbs.Remote{}
 		r.receipts = append(r.receipts, expected{text: receipt(verbs.OpRecv, size, wr.Imm, local)})
 	case verbs.OpWriteImm:
 		r.receipts = append(r.receipts, expected{text: receipt(verbs.OpRecvWriteImm, size, wr.Imm, nil)})

@@ -50,6 +50,7 @@ func TestSoftRoCE(t *testing.T) {
 	t.Run("capture", func(t *testing.T) { s.checkCapture(t, file) })
 	// After the capture, since Soft-RoCE's checksum on a Flush is not the standard one.
 	t.Run("flush", s.flush)
+	t.Run("idle peer", s.idlePeer)
 
 	t.Run("with loss", func(t *testing.T) {
 		s.SetLoss(t, 1)

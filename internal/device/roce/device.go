@@ -44,6 +44,7 @@ type Device struct {
 	closed      bool
 	engine      *transport.Engine
 	connections connections
+	peers       peers
 	domains     memory.Domain
 	sender      sender
 	roles       roles
@@ -68,6 +69,9 @@ func Open(config device.Config) (device.Device, error) {
 	}
 	d := &Device{conn: conn, mode: config.Mode, spin: config.Spin, log: config.Logger, onEvent: config.OnEvent, epoch: time.Now()}
 	d.epochTime = rdma.Time(max(d.epoch.UnixNano(), 1))
+	if err := d.openPeers(&options); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
 	d.observe(config.Monitor)
 	d.sender.buf = make([]byte, udp.MaxBatchBytes)
 	slot, shared := conn.Slot()
@@ -75,6 +79,7 @@ func Open(config device.Config) (device.Device, error) {
 		Random: rand.NewChaCha8(randomSeed()), Mode: config.Mode, Congestion: options.congestion, Monitor: config.Monitor,
 		SourcePorts: conn.SourcePorts(), Buffer: d.buffer(), Slot: slot, HasSlot: shared,
 		Key: options.key, Route: d.reroute, Persist: d.persistLocked, Fetch: d.fetchLocked, OnEvent: d.handleEvent, OnManagement: d.handleManagement,
+		HoldAcks: config.HoldAcks, KeepAlive: options.keepAlive, OnPeerSilent: loseLocked, Grace: graceLocked, OnCard: d.handleCardLocked,
 	})
 	d.wildcard = conn.LocalAddr().Addr().IsUnspecified()
 	if options.key != nil {
@@ -173,6 +178,7 @@ func (d *Device) Close() error {
 	d.closed = true
 	err := d.conn.Close()
 	d.unlock()
+	d.peers.hub.Close()
 	d.stopBackground()
 	return err
 }

@@ -2,6 +2,7 @@ package roce
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"net"
@@ -9,10 +10,12 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/farwire/farwire/internal/cc"
 	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/keyfile"
+	"github.com/farwire/farwire/internal/lifeline"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/secure"
 	"github.com/farwire/farwire/internal/transport"
@@ -25,9 +28,15 @@ type options struct {
 	socket     udp.Config
 	congestion cc.Algorithm
 	key        *secure.Key
+
+	keepAlive    time.Duration
+	lifelinePort uint16
+	noLifeline   bool
 }
 
 const minBuffer, maxBuffer = 32 << 10, 1 << 29
+
+const maxKeepAlive = 24 * time.Hour
 
 var optionParsers = map[string]func(o *options, value string) error{
 	"offload": func(o *options, v string) (err error) {
@@ -49,6 +58,22 @@ var optionParsers = map[string]func(o *options, value string) error{
 	"paths": func(o *options, v string) (err error) {
 		o.socket.SourcePorts, err = parseNumber(v, 1, transport.MaxPaths)
 		return err
+	},
+	"keepalive": func(o *options, v string) (err error) {
+		if o.keepAlive, err = time.ParseDuration(v); err != nil || o.keepAlive < lifeline.MinKeepAlive || o.keepAlive > maxKeepAlive {
+			return fmt.Errorf("allowed: a duration from %v to %v, such as 90s", lifeline.MinKeepAlive, maxKeepAlive)
+		}
+		return nil
+	},
+	"lifeline": func(o *options, v string) error {
+		if o.noLifeline = v == "off"; o.noLifeline || v == "on" {
+			return nil
+		}
+		port, err := parseNumber(v, 1, 65535)
+		if o.lifelinePort = uint16(port); err != nil {
+			return errors.New("allowed: on, off, or a TCP port from 1 to 65535")
+		}
+		return nil
 	},
 	"cc": func(o *options, v string) (err error) {
 		o.congestion, err = cc.ByName(v)
@@ -76,7 +101,7 @@ func parseOptions(config device.Config) (options, error) {
 	if err != nil {
 		return options{}, err
 	}
-	o := options{socket: udp.Config{Addr: addr, Share: addr.Port() == wire.Port, Owner: packetOwner}}
+	o := options{socket: udp.Config{Addr: addr, Share: addr.Port() == wire.Port, Owner: packetOwner}, keepAlive: lifeline.DefaultKeepAlive}
 	if config.Mode != rdma.ModeStandard {
 		o.socket.SourcePorts = transport.MaxPaths
 	}

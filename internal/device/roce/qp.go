@@ -12,6 +12,7 @@ type qp struct {
 	inner  *transport.QP
 	owner  any
 	connection
+	membership
 }
 
 // NewQP implements device.PD.
@@ -78,8 +79,14 @@ func (q *qp) modifyLocked(attr rdma.QPAttr) (err error) {
 	}
 	if attr.State == rdma.StateReset {
 		q.endConnectionLocked()
+		q.leaveLocked()
 	}
-	return q.inner.Modify(d.now(), attr, route)
+	from := q.inner.Attr().State
+	if err := q.inner.Modify(d.now(), attr, route); err != nil {
+		return err
+	}
+	q.introduceLocked(from, attr.State)
+	return nil
 }
 
 // sendLastAckLocked acknowledges all that was delivered, before the QP stops.
@@ -155,6 +162,7 @@ func (q *qp) Close() error {
 	defer q.device.sendAndUnlock()
 	q.sendLastAckLocked()
 	q.endConnectionLocked()
+	q.leaveLocked()
 	q.inner.Close(q.device.now())
 	return nil
 }

@@ -43,6 +43,7 @@ func (d *Device) stepLocked(retries int) (now rdma.Time, moved int) {
 		d.engine.HandleTimeout(now)
 		d.connectionTimeoutLocked(now)
 		d.checkAddressesLocked(now)
+		d.repeatOffersLocked(now)
 		if d.keyed() {
 			d.tunnel.HandleTimeout(now)
 			d.drainTunnelLocked()
@@ -57,7 +58,7 @@ func (d *Device) stepLocked(retries int) (now rdma.Time, moved int) {
 }
 
 func (d *Device) deadlineLocked() rdma.Time {
-	deadline := min(d.engine.NextDeadline(), d.connectionDeadlineLocked(), d.addressDeadlineLocked())
+	deadline := min(d.engine.NextDeadline(), d.connectionDeadlineLocked(), d.addressDeadlineLocked(), d.offerDeadlineLocked())
 	if d.keyed() {
 		return min(deadline, d.tunnel.NextDeadline())
 	}

@@ -148,13 +148,7 @@ func (qp *queuePair) resume() {
 }
 
 // patience is how long the QP waits for a peer that makes no progress.
-func (qp *queuePair) patience() time.Duration {
-	tries := time.Duration(qp.attr.Retries + 1)
-	if qp.attr.Timeout == 0 {
-		return tries * defaultTimeout
-	}
-	return min(qp.attr.Timeout, rdma.Forever/tries) * tries
-}
+func (qp *queuePair) patience() time.Duration { return qp.attr.Patience(defaultTimeout) }
 
 // checkTime acts on the QP's deadlines. It returns whether the QP still waits, and
 // when to look again.
@@ -175,6 +169,9 @@ func (qp *queuePair) checkTime(now rdma.Time) (rdma.Time, bool) {
 		qp.mark, qp.stalledSince = mark, now
 	}
 	patience := qp.patience()
+	if qp.caps.Type == rdma.RC && qp.attr.WaitsWhileStopped() {
+		patience = rdma.Forever // no path can break, so a peer that keeps its link is alive
+	}
 	if deadline := qp.stalledSince.Add(patience); now < deadline {
 		return min(deadline, now.Add(patience/timeoutChecks)), true
 	}

@@ -19,6 +19,8 @@ const (
 	helloWait   = 10 * time.Second
 )
 
+var errNoDevice = rdma.Errorf(rdma.ErrUnreachable, "no device")
+
 var errTooManyLinks = rdma.Errorf(rdma.ErrLimit, "a shm device has links to at most %d others", maxLinks)
 
 // linkTo returns a link to the device on a port. A new one can carry frames at
@@ -34,7 +36,7 @@ func (d *Device) linkTo(port uint16) (*link, error) {
 	}
 	s, err := dialSocket(spaceDevice, port)
 	if errors.Is(err, unix.ECONNREFUSED) {
-		return nil, rdma.Errorf(rdma.ErrUnreachable, "no shm device has port %d in this network namespace", port)
+		return nil, rdma.Errorf(errNoDevice, "no shm device has port %d in this network namespace", port)
 	} else if err != nil {
 		return nil, rdma.Errorf(rdma.ErrUnreachable, "reaching the shm device on port %d: %w", port, err)
 	}
@@ -54,6 +56,30 @@ func (d *Device) linkTo(port uint16) (*link, error) {
 	l := d.addLink(s, port, memory, 0)
 	d.workers.Go(l.listen)
 	return l, nil
+}
+
+// idleLinkWait lets the first request make a link, so that two devices seldom make one each.
+const idleLinkWait = 100 * time.Millisecond
+
+// linkSoon makes sure of a link to a QP's peer, as only that tells of the peer's end.
+func (d *Device) linkSoon(port uint16) {
+	if d.linksTo[port] != nil || d.linksDue[port] || port == d.port {
+		return
+	}
+	wait := idleLinkWait
+	if port < d.port {
+		wait *= 2
+	}
+	d.linksDue[port] = true
+	time.AfterFunc(wait, func() {
+		d.lock()
+		defer d.unlock()
+		delete(d.linksDue, port)
+		// Any other failure is left for the first request to report.
+		if _, err := d.linkTo(port); errors.Is(err, errNoDevice) {
+			d.losePort(port, rdma.Errorf(errPeerLost, "lost the shm device on port %d: its process ended or closed the device", port))
+		}
+	})
 }
 
 // greet starts the life of a connection that another device made.
@@ -207,8 +233,12 @@ func (d *Device) lose(l *link, cause error) {
 			x.finish(err)
 		}
 	}
+	d.losePort(l.port, err)
+}
+
+func (d *Device) losePort(port uint16, err error) {
 	for _, qp := range d.qps {
-		qp.peerLost(l.port, err)
+		qp.peerLost(port, err)
 	}
 	d.work()
 }

@@ -65,6 +65,7 @@ type Device struct {
 	keys      *memory.Table
 	links     []*link
 	linksTo   map[uint16]*link     // the link that new traffic takes, by the peer's port
+	linksDue  map[uint16]bool      // see linkSoon
 	greeting  map[*socket]struct{} // accepted, and yet to say hello
 	qps       map[uint32]*queuePair
 	lastQPN   uint32
@@ -99,7 +100,7 @@ func Open(config device.Config) (device.Device, error) {
 	d := &Device{
 		users: admitted, spin: config.Spin, logger: config.Logger, monitor: config.Monitor, onEvent: config.OnEvent,
 		random: random, keys: memory.NewTable(random), lastQPN: random.Uint32(),
-		linksTo: map[uint16]*link{}, greeting: map[*socket]struct{}{}, qps: map[uint32]*queuePair{},
+		linksTo: map[uint16]*link{}, linksDue: map[uint16]bool{}, greeting: map[*socket]struct{}{}, qps: map[uint32]*queuePair{},
 		listeners: map[listenerKey]*listener{}, exchanges: map[uint64]*exchange{},
 	}
 	d.keys.Probe = pages.Probe

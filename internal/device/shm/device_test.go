@@ -146,16 +146,16 @@ func operations(t testing.TB, size int) map[string]func() {
 	local, mapped := must(a.pd.Alloc(size, verbs.LocalWrite)), must(b.pd.Alloc(size, allRights))
 	registered := must(b.pd.Register(make([]byte, size), allRights))
 	a.untilDirect(verbs.SendWR{Op: verbs.OpRead, Local: local.Span(0, size), Remote: mapped.Remote()})
-	do := func(op verbs.Op, target *verbs.MR) func() {
+	do := func(op verbs.Op, remote verbs.Remote) func() {
 		return func() {
-			must(a.qp.PostSend(verbs.SendWR{Op: op, Local: local.Span(0, size), Remote: target.Remote()}))
+			must(a.qp.PostSend(verbs.SendWR{Op: op, Local: local.Span(0, size), Remote: remote}))
 			pollOne(a.sends, b.recvs)
 		}
 	}
-	send := do(verbs.OpSend, mapped)
+	send := do(verbs.OpSend, verbs.Remote{})
 	return map[string]func(){
-		"mapped Write": do(verbs.OpWrite, mapped), "mapped Read": do(verbs.OpRead, mapped),
-		"served Write": do(verbs.OpWrite, registered), "served Read": do(verbs.OpRead, registered),
+		"mapped Write": do(verbs.OpWrite, mapped.Remote()), "mapped Read": do(verbs.OpRead, mapped.Remote()),
+		"served Write": do(verbs.OpWrite, registered.Remote()), "served Read": do(verbs.OpRead, registered.Remote()),
 		"Send": func() {
 			must(b.qp.PostRecv(verbs.RecvWR{Local: registered.Span(0, size)}))
 			send()

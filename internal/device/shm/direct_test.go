@@ -131,6 +131,9 @@ func TestMappedWriteWaitsForAnEarlierMessage(t *testing.T) {
 		a.untilDirect(first)
 		second := first
 		first.Op, second.Remote.Addr, data.Bytes()[0] = op, size, 1
+		if op == verbs.OpSend {
+			first.Remote = verbs.Remote{}
+		}
 		must(a.qp.PostSend(first, second))
 		eventually(t, "a refusal", func() bool { return b.Counters()["receiver_not_ready"] > 0 })
 		if mr.Bytes()[size] != 0 {
@@ -245,8 +248,9 @@ func (m *model) request(id uint64) (verbs.SendWR, verbs.RecvWR) {
 			binary.NativeEndian.PutUint64(remote, binary.NativeEndian.Uint64(remote)+id)
 		}
 	}
-	return verbs.SendWR{
-		ID: id, Op: op, Add: id, Remote: target.Remote().At(uint64(far)),
-		Gather: []verbs.Span{local.Span(near, cut), local.Span(near+cut, size-cut)},
-	}, verbs.RecvWR{ID: id, Local: m.inbox.Span(far, size)}
+	wr := verbs.SendWR{ID: id, Op: op, Add: id, Gather: []verbs.Span{local.Span(near, cut), local.Span(near+cut, size-cut)}}
+	if op != verbs.OpSend {
+		wr.Remote = target.Remote().At(uint64(far))
+	}
+	return wr, verbs.RecvWR{ID: id, Local: m.inbox.Span(far, size)}
 }

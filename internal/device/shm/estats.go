@@ -21,7 +21,7 @@ func (qp *queuePair) Inspect() estats.Reading {
 
 // Facts implements estats.Subject.
 func (qp *queuePair) Facts(rdma.Time) estats.Facts {
-	return estats.Facts{Number: qp.number, Type: qp.caps.Type, Attr: qp.attr, Err: qp.err, Outstanding: int(qp.requests.Tail() - qp.completed)}
+	return estats.Facts{Number: qp.number, Type: qp.caps.Type, Attr: qp.shownAttr(), Err: qp.err, Outstanding: int(qp.requests.Tail() - qp.completed)}
 }
 
 func (qp *queuePair) observeTurnStart() {

@@ -69,7 +69,15 @@ func (qp *queuePair) Stats() rdma.QPStats { return rdma.QPStats{} }
 func (qp *queuePair) Attr() rdma.QPAttr {
 	qp.device.lock()
 	defer qp.device.unlock()
-	return qp.attr
+	return qp.shownAttr()
+}
+
+func (qp *queuePair) shownAttr() rdma.QPAttr {
+	attr := qp.attr
+	if attr.State >= rdma.StateRTS {
+		attr.Timeout = cmp.Or(attr.Timeout, defaultTimeout)
+	}
+	return attr
 }
 
 func (qp *queuePair) Err() error {
@@ -111,10 +119,14 @@ func (qp *queuePair) Modify(attr rdma.QPAttr) error {
 }
 
 func (qp *queuePair) modify(attr rdma.QPAttr) (err error) {
-	if err := rdma.CheckModify(qp.caps.Type, &qp.attr, &attr, &limits); err != nil {
+	old := qp.shownAttr()
+	if err := rdma.CheckModify(qp.caps.Type, &old, &attr, &limits); err != nil {
 		return err
 	}
-	from := qp.attr.State
+	from := old.State
+	if from >= rdma.StateRTS {
+		attr.Timeout = qp.attr.Timeout // a default stays one
+	}
 	switch attr.State {
 	case rdma.StateReset:
 		qp.reset(rdma.Errorf(rdma.ErrInvalid, "the QP was reset"))
@@ -127,9 +139,12 @@ func (qp *queuePair) modify(attr rdma.QPAttr) (err error) {
 			return err
 		}
 		attr.MTU, qp.recvPSN = cmp.Or(attr.MTU, maxMTU), attr.RecvPSN
+		if qp.caps.Type != rdma.UD {
+			qp.device.linkSoon(attr.Path.Peer.Port())
+		}
 	case rdma.StateRTS:
 		if qp.draining = false; from == rdma.StateRTR {
-			attr.Timeout, qp.sendPSN = cmp.Or(attr.Timeout, defaultTimeout), attr.SendPSN
+			qp.sendPSN = attr.SendPSN
 		}
 	case rdma.StateSQD:
 		if from == rdma.StateRTS {
