@@ -49,6 +49,7 @@ var faults = []fault{
 	{"a sync fails", 2, aim.failSync, aim.expendable},
 	{"a disk is wiped", 2, aim.wipeDisk, aim.expendable},
 	{"a directory is rolled back", 2, aim.rollBack, aim.mayRollBack},
+	{"a directory is rolled back for a takeover", 3, aim.rollBackForTakeover, aim.mayRollBackOpen},
 }
 
 func (a aim) blackOut() {

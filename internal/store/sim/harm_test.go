@@ -6,6 +6,7 @@ import (
 
 	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/slot"
+	"github.com/farwire/farwire/internal/store/wait"
 )
 
 // These faults destroy data on any node. They strike only what the other
@@ -147,30 +148,44 @@ func (a aim) mayRollBack() bool {
 	return a.node.drive.backup != nil && time.Since(a.rolledBack) > zombieTime && a.expendable()
 }
 
-// rollBack starts the node from an earlier copy of its directory. Half of the
-// time the copy is so recent that it has part of the open extent, and half of
-// the time a takeover follows in which only that node answers at first.
+func (a aim) mayRollBackOpen() bool {
+	return a.openExtent().On(a.node.drive.diskID()) && a.mayRollBack()
+}
+
 func (a aim) rollBack() {
-	if a.n(2) == 0 {
-		a.node.drive.backUp()
-		time.Sleep(a.duration(time.Second))
+	if a.stopped() {
+		a.startFromBackup()
+	}
+}
+
+// rollBackForTakeover has a takeover meet a copy of the open extent that has no
+// flaw, but lacks the last writes. For a while no other copy answers.
+func (a aim) rollBackForTakeover() {
+	a.node.drive.backUp()
+	for range 6 {
+		a.midRequest()
 	}
 	if !a.stopped() {
 		return
 	}
+	a.killHosts()
+	a.startFromBackup()
+	open := a.openExtent()
+	for _, m := range a.nodes {
+		if m != a.node && open.On(m.drive.diskID()) {
+			a.net.cut(m.name, "host0", 2*meta.LeaseTime)
+			a.net.cut(m.name, "host1", 2*meta.LeaseTime)
+		}
+	}
+	wait.For(a.ctx, meta.LeaseTime)
+}
+
+func (a aim) startFromBackup() {
 	a.node.drive.restore()
 	a.rolledBack = time.Now()
 	held, _ := a.extents()
 	for id := range held {
 		a.node.drive.set(func(d *drive) { d.harmed[id] = true })
-	}
-	if a.n(2) == 0 {
-		a.killHosts()
-		for _, m := range a.nodes {
-			if m != a.node {
-				a.net.cut(m.name, "", 2*meta.LeaseTime)
-			}
-		}
 	}
 	a.start(a.node)
 }
