@@ -152,7 +152,7 @@ void leave_core(void)
  * would for us. This may run in a signal handler, so a thread of the core does
  * the work. A child of vfork shares our memory, but not our process ID.
  */
-__attribute__((destructor)) static void finish(void)
+__attribute__((destructor)) void finish(void)
 {
 	static atomic_int finished_in;
 	struct timespec deadline;

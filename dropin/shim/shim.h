@@ -102,6 +102,7 @@ void *find_next(void *_Atomic *cache, const char *name);
 
 extern THREAD_LOCAL volatile uint64_t deferred_signals;
 
+void finish(void);
 void relay_signals(void);
 void deliver_deferred_signals(void);
 int provide_signal_stack(void);

@@ -81,9 +81,32 @@ void deliver_deferred_signals(void)
 	pthread_sigmask(SIG_UNBLOCK, &set, NULL);
 }
 
+/*
+ * Stands in for the default action of the usual ways to end a program. A peer that
+ * is not Farwire has no lifeline, and hears of the end only if we disconnect first.
+ */
+static void disconnect_and_die(int number, siginfo_t *info, void *context)
+{
+	if (!in_core) {
+		finish();
+	} else if (number != SIGABRT) { /* abort would not wait */
+		defer(number, info, context);
+		return;
+	}
+	next_sigaction(number, &(struct sigaction){ .sa_handler = SIG_DFL }, NULL);
+	raise(number);
+}
+
 static bool needs_relay(const struct sigaction *action)
 {
-	return action->sa_handler != SIG_DFL && action->sa_handler != SIG_IGN && action->sa_sigaction != relay;
+	return action->sa_handler != SIG_DFL && action->sa_handler != SIG_IGN && action->sa_sigaction != relay &&
+	       action->sa_sigaction != disconnect_and_die;
+}
+
+static bool would_end_us(int number, const struct sigaction *action)
+{
+	return action->sa_handler == SIG_DFL && getpid() != 1 && /* init ignores them */
+	       (number == SIGHUP || number == SIGINT || number == SIGQUIT || number == SIGTERM || number == SIGABRT);
 }
 
 int sigaction(int number, const struct sigaction *action, struct sigaction *old)
@@ -95,7 +118,11 @@ int sigaction(int number, const struct sigaction *action, struct sigaction *old)
 
 	handler_fn *old_handler = wanted[number].handler;
 	int old_flags = wanted[number].flags;
-	if (action && needs_relay(action)) {
+	if (action && would_end_us(number, action)) {
+		wanted[number].flags = action->sa_flags;
+		relayed = (struct sigaction){ .sa_sigaction = disconnect_and_die, .sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER };
+		action = &relayed;
+	} else if (action && needs_relay(action)) {
 		wanted[number].flags = action->sa_flags;
 		wanted[number].handler = action->sa_sigaction;
 		relayed = *action;
@@ -108,6 +135,8 @@ int sigaction(int number, const struct sigaction *action, struct sigaction *old)
 	if (old && old->sa_sigaction == relay) {
 		old->sa_sigaction = old_handler;
 		old->sa_flags = (old->sa_flags & ~RELAY_FLAGS) | (old_flags & RELAY_FLAGS);
+	} else if (old && old->sa_sigaction == disconnect_and_die) {
+		*old = (struct sigaction){ .sa_handler = SIG_DFL, .sa_flags = old_flags };
 	}
 	return 0;
 }
@@ -118,7 +147,7 @@ void relay_signals(void)
 
 	relaying = true;
 	for (int number = 1; number < NSIG; number++)
-		if (!next_sigaction(number, NULL, &action) && needs_relay(&action))
+		if (!next_sigaction(number, NULL, &action) && (needs_relay(&action) || would_end_us(number, &action)))
 			sigaction(number, &action, NULL);
 }
 

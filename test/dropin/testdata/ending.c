@@ -84,3 +84,19 @@ CASE(a_stopped_peer_is_waited_for)
 	CHECK(!kill(child, SIGCONT) && !gave_up);
 	CHECK(next_completion(&e).status == IBV_WC_SUCCESS && !status_of(child));
 }
+
+static void terminate(void)
+{
+	raise(SIGTERM);
+}
+
+/* With no lifeline, as with a NIC for a peer, only the dying process can tell. */
+CASE(a_terminated_process_disconnects_first)
+{
+	struct end e;
+
+	setenv("FARWIRE_DEVICE", "roce:?lifeline=off", 1);
+	CHECK(WTERMSIG(status_of(connect_child(&e, terminate))) == SIGTERM && !ibv_req_notify_cq(e.cq, 0));
+	post_text(&e, "anybody?");
+	CHECK(is_readable(e.channel->fd, 15000) && next_completion(&e).status == IBV_WC_RETRY_EXC_ERR);
+}
