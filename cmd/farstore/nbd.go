@@ -18,11 +18,17 @@ import (
 	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/nbd"
 	"github.com/farwire/farwire/internal/store/exports"
-	"github.com/farwire/farwire/internal/store/volume"
 )
 
 // lastRequestsTime is how long a shutdown waits for the I/O in progress.
 const lastRequestsTime = 5 * time.Second
+
+const (
+	// defaultTimeout has every request answered before Linux's driver gives up.
+	defaultTimeout = nbd.LinuxTimeout - 3*time.Second
+	// lastWordTime lets a volume fail a request itself, which gives the cause.
+	lastWordTime = time.Second
+)
 
 // nbdFlags say how volumes are served.
 type nbdFlags struct {
@@ -40,7 +46,7 @@ func addNBDFlags(cmd *cobra.Command) *nbdFlags {
 	flags.StringVar(&f.cert, "tls-cert", "", "`file` with a certificate; NBD clients must then use TLS")
 	flags.StringVar(&f.key, "tls-key", "", "`file` with that certificate's key")
 	flags.StringVar(&f.authority, "tls-ca", "", "`file` with an authority; NBD clients must then have its certificates")
-	flags.DurationVar(&f.timeout, "io-timeout", volume.DefaultTimeout, "how long I/O waits for nodes or etcd before it fails")
+	flags.DurationVar(&f.timeout, "io-timeout", defaultTimeout, "how long I/O waits for nodes or etcd before it fails")
 	flags.BoolVar(&f.salvage, "salvage", false, "attach even if too few copies are left to be sure of the last writes")
 	return f
 }
@@ -171,7 +177,8 @@ func (l nbdListener) serve(ctx context.Context, cmd *cobra.Command, c *client, n
 	}
 
 	served := make(chan error, 1)
-	go func() { served <- (&nbd.Server{Exports: set, TLS: l.tls, Logger: c.logger}).Serve(serving, l.Listener) }()
+	server := &nbd.Server{Exports: set, TLS: l.tls, Logger: c.logger, Timeout: l.timeout + lastWordTime}
+	go func() { served <- server.Serve(serving, l.Listener) }()
 	select {
 	case err = <-served:
 	case <-serving.Done():

@@ -7,14 +7,28 @@ import (
 	"github.com/farwire/farwire/internal/store/block"
 )
 
-// Complete implements block.Sink. It writes what the socket takes at once,
-// since waking another goroutine costs more than that.
+// Complete implements block.Sink.
 func (s *session) Complete(finished []*block.Request) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, r := range finished {
+		s.takeBackLocked(&s.slots[r.Tag])
 		s.finished = append(s.finished, &s.slots[r.Tag])
 	}
+	s.replyLocked()
+}
+
+// finish answers a request that the device was not given.
+func (s *session) finish(r *request) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.finished = append(s.finished, r)
+	s.replyLocked()
+}
+
+// replyLocked writes what the socket takes at once, since waking another
+// goroutine costs more than that.
+func (s *session) replyLocked() {
 	if s.socket != nil && !s.writing {
 		s.beginLocked()
 		s.mu.Unlock()
@@ -31,8 +45,6 @@ func (s *session) Complete(finished []*block.Request) {
 		s.work.Signal()
 	}
 }
-
-func (s *session) finish(r *request) { s.Complete([]*block.Request{&r.Request}) }
 
 func (s *session) writerIsDueLocked() bool {
 	return s.stalled || !s.writing && (len(s.finished) > 0 || s.ended && len(s.free) == windowRequests)
@@ -86,6 +98,9 @@ func (s *session) setWriteDeadlineLocked(t time.Time) {
 func (s *session) gather() {
 	s.parts = s.parts[:0]
 	for _, r := range s.ready {
+		if r.answered {
+			continue
+		}
 		s.encode(r)
 		s.parts = append(s.parts, r.head)
 		if r.command == cmdRead && r.Err == nil && len(r.buffer) > 0 {

@@ -52,6 +52,9 @@ type Server struct {
 	Exports Exports
 	TLS     *tls.Config  // if set, clients must use TLS
 	Logger  *slog.Logger // nil for none
+	// Timeout, if set, is how long a request waits for its device before it is
+	// failed. Its answer may take a sixty-fourth longer.
+	Timeout time.Duration
 }
 
 // Serve serves clients until ctx ends, then answers the requests it has
@@ -64,14 +67,14 @@ func (s *Server) Serve(ctx context.Context, ln net.Listener) error {
 	defer ln.Close()
 	context.AfterFunc(ctx, func() { ln.Close() })
 	places := semaphore.NewWeighted(maxConnections)
-	shared := semaphore.NewWeighted(sharedBytes)
+	shared, late := semaphore.NewWeighted(sharedBytes), &lateChanges{on: map[block.Device]int{}}
 	for {
 		conn, err := ln.Accept()
 		switch {
 		case err == nil && places.TryAcquire(1):
 			served.Go(func() {
 				defer places.Release(1)
-				s.report(ctx, conn, s.serveConn(ctx, conn, shared))
+				s.report(ctx, conn, s.serveConn(ctx, conn, shared, late))
 			})
 		case err == nil:
 			s.report(ctx, conn, errors.New("there are 256 connections already"))
@@ -92,7 +95,7 @@ func (s *Server) report(ctx context.Context, conn net.Conn, err error) {
 	}
 }
 
-func (s *Server) serveConn(ctx context.Context, conn net.Conn, shared *semaphore.Weighted) error {
+func (s *Server) serveConn(ctx context.Context, conn net.Conn, shared *semaphore.Weighted, late *lateChanges) error {
 	h := &handshake{Server: s, conn: conn}
 	defer func() { h.conn.Close() }()
 	stop := context.AfterFunc(ctx, func() { conn.Close() })
@@ -104,5 +107,5 @@ func (s *Server) serveConn(ctx context.Context, conn net.Conn, shared *semaphore
 	if err != nil || h.dev == nil {
 		return err
 	}
-	return newSession(h, shared).run(ctx)
+	return newSession(h, shared, late).run(ctx)
 }

@@ -240,7 +240,7 @@ func FuzzConnection(f *testing.F) {
 		optionBytes(optSetMetaContext, contextOption("", allocationName)), optionBytes(optGo, goOption("")), requests))
 	f.Fuzz(func(t *testing.T, in []byte) {
 		exports := one(newMemory(16 << 10))
-		err := (&Server{Exports: exports}).serveConn(context.Background(), script{in: bytes.NewReader(in)}, semaphore.NewWeighted(sharedBytes))
+		err := (&Server{Exports: exports}).serveConn(context.Background(), script{in: bytes.NewReader(in)}, semaphore.NewWeighted(sharedBytes), new(lateChanges))
 		if errors.Is(err, net.ErrClosed) {
 			t.Errorf("the cause was lost: %v", err)
 		}

@@ -2,11 +2,13 @@ package nbd
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -23,9 +25,11 @@ type request struct {
 	block.Request
 	command, flags uint16
 	cookie         uint64
-	held           int    // bytes counted against the window
-	buffer         []byte // from the device's Get
-	head           []byte // the reply, without a read's data
+	held           int          // bytes counted against the window
+	buffer         []byte       // from the device's Get
+	head           []byte       // the reply, without a read's data
+	since          atomic.Int64 // the tick from which the device has held it; zero if it does not
+	answered       bool         // by a stand-in
 }
 
 // session is the transmission phase of one connection.
@@ -35,6 +39,7 @@ type session struct {
 	dev                    block.Device
 	structured, allocation bool
 	shared                 *semaphore.Weighted
+	late                   *lateChanges
 	slots                  [windowRequests]request
 
 	// The reading goroutine's own.
@@ -51,6 +56,8 @@ type session struct {
 	work     sync.Cond // a request finished, or reading ended
 	free     []*request
 	held     int
+	standIns int // those not yet written
+	clock    clock
 	finished []*request
 	writing  bool // replies are being written
 	stalled  bool // and the rest of them is left to the writing goroutine
@@ -58,8 +65,10 @@ type session struct {
 	stopping bool // the server is shutting down
 }
 
-func newSession(h *handshake, shared *semaphore.Weighted) *session {
-	s := &session{conn: h.conn, dev: h.dev, structured: h.structured, allocation: h.allocation, shared: shared}
+func newSession(h *handshake, shared *semaphore.Weighted, late *lateChanges) *session {
+	s := &session{conn: h.conn, dev: h.dev, structured: h.structured, allocation: h.allocation, shared: shared, late: late}
+	s.clock.period, s.clock.now = h.Timeout/ticksInTimeout, 1
+	s.clock.setBlocked(0)
 	s.socket = socket.New(h.conn)
 	s.room.L, s.work.L = &s.mu, &s.mu
 	s.reader = bufio.NewReaderSize(s, readAhead)
@@ -150,6 +159,9 @@ func (s *session) readRequest(ctx context.Context) (more bool, err error) {
 	if err != nil {
 		return false, err
 	}
+	if r.Tag == standIn {
+		refused = cmp.Or(refused, r.Err)
+	}
 	r.command, r.flags, r.cookie = command, flags, cookie
 	r.Request = block.Request{Offset: int64(offset), Data: r.buffer, Sink: s, Tag: r.Tag, Err: refused}
 	if command == cmdWrite {
@@ -203,18 +215,25 @@ func (s *session) check(command, flags uint16, offset uint64, length uint32) err
 	return nil
 }
 
-// admit waits for a slot with a buffer of the given size.
+// admit waits for a slot with a buffer of the given size. If the wait is too
+// long, it returns a stand-in.
 func (s *session) admit(ctx context.Context, size int) (*request, error) {
 	s.mu.Lock()
-	for len(s.free) == 0 || s.held > 0 && s.held+size > windowBytes {
-		if len(s.batch) == 0 {
+	for c := &s.clock; c.expired(c.blocked) || len(s.free) == 0 || s.held > 0 && s.held+size > windowBytes; {
+		switch {
+		case len(s.batch) > 0:
+			s.mu.Unlock()
+			s.submit()
+			s.mu.Lock()
+		case c.expired(c.blocked) && s.standIns < windowRequests:
+			defer s.mu.Unlock()
+			return s.standInLocked(), nil
+		default:
+			c.setBlocked(cmp.Or(c.blocked, c.now))
 			s.room.Wait()
-			continue
 		}
-		s.mu.Unlock()
-		s.submit()
-		s.mu.Lock()
 	}
+	s.windClockLocked()
 	r := s.free[len(s.free)-1]
 	s.free = s.free[:len(s.free)-1]
 	s.held += size
@@ -247,9 +266,13 @@ func (s *session) release(requests []*request) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, r := range requests {
-		s.held -= r.held
+		if r.Tag == standIn {
+			s.standIns--
+			continue
+		}
+		s.held, r.answered = s.held-r.held, false
+		s.free = append(s.free, r)
 	}
-	s.free = append(s.free, requests...)
 	s.room.Signal()
 }
 
@@ -277,10 +300,15 @@ func (s *session) start(r *request, length int64) {
 		return
 	case r.command == cmdRead:
 		r.Op = block.Read
+	case s.late.any(s.dev):
+		r.Err = errBehind
+		s.finish(r)
+		return
 	case r.command == cmdWrite:
 		r.Op = block.Write
 	default:
 		r.Op, r.Length = block.Zero, length
 	}
+	r.since.Store(s.clock.birth.Load())
 	s.batch = append(s.batch, &r.Request)
 }
