@@ -35,6 +35,10 @@ func TestFarstore(t *testing.T) {
 		run  func(*testing.T)
 	}{
 		{"three_machines", threeMachines},
+		{"etcd_in_trouble", etcdInTrouble},
+		{"shared_etcd", sharedEtcd},
+		{"one_machine", oneMachine},
+		{"dev_etcd_full", devEtcdFull},
 		{"failover", failover},
 		{"limited_device", limitedDevice},
 		{"on_shm", travelsBy("")},

@@ -69,7 +69,7 @@ func (m *summary) outage() string {
 	case m.etcdErr != nil:
 		return m.etcdErr.Error()
 	case running == 0:
-		return "no node is running"
+		return "no node answers"
 	case 2*running < all:
 		return fmt.Sprintf("%d of the %d nodes are running, and writing needs at least half", running, all)
 	}

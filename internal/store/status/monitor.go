@@ -3,10 +3,10 @@ package status
 import (
 	"context"
 	"fmt"
-	"sync"
 	"time"
 
 	"github.com/farwire/farwire/internal/store/peers"
+	"github.com/farwire/farwire/internal/store/wait"
 )
 
 const (
@@ -21,25 +21,24 @@ type Monitor struct {
 	ctx  context.Context
 	stop context.CancelFunc
 
-	mu   sync.Mutex
+	turn wait.Places // guards the rest
 	last Cluster
 	at   time.Time
 }
 
 // NewMonitor returns a monitor, which must be closed before the pool.
 func NewMonitor(pool *peers.Pool) *Monitor {
-	m := &Monitor{pool: pool}
+	m := &Monitor{pool: pool, turn: make(wait.Places, 1)}
 	m.ctx, m.stop = context.WithCancel(context.Background())
 	return m
 }
 
 // Report returns a recent report, which the caller must not change.
 func (m *Monitor) Report() Cluster {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if err := m.ctx.Err(); err != nil {
+	if err := m.turn.Take(m.ctx); err != nil {
 		return Unreachable(err)
 	}
+	defer m.turn.Leave()
 	if time.Since(m.at) >= reportLasts {
 		ctx, cancel := context.WithTimeoutCause(m.ctx, monitorTimeout, fmt.Errorf("no answer in %v", monitorTimeout))
 		defer cancel()
@@ -52,5 +51,5 @@ func (m *Monitor) Report() Cluster {
 // Close returns when the pool is no longer in use.
 func (m *Monitor) Close() {
 	m.stop()
-	m.Report() // waits for a survey in progress
+	_ = m.turn.Take(context.Background()) // and keeps it
 }

@@ -131,36 +131,39 @@ type heard struct {
 	answers map[slot.DiskID]answer
 	etcd    kv.Condition
 	etcdErr error
+	halted  error
 }
 
 type summary struct {
 	Cluster
 	heard
-	halted  error
 	state   *meta.State
 	volumes map[meta.VolumeID]*Volume
 	held    map[slot.DiskID]int
 }
 
-func summarise(db *meta.DB, h heard) Cluster {
-	m := summary{Cluster: newCluster(), heard: h, halted: db.Err(), volumes: map[meta.VolumeID]*Volume{}, held: map[slot.DiskID]int{}}
-	m.EtcdUsed, m.EtcdQuota = h.etcd.Used, h.etcd.Quota
-	db.View(func(s *meta.State) {
-		m.state, m.ID = s, s.Cluster.ID
-		for _, v := range s.Volumes {
-			m.volumes[v.ID] = &Volume{
-				Name: v.Name, Size: v.Size, Copies: v.Copies, LeastCopies: v.Copies,
-				AttachedTo: s.Owners[v.ID].Who, Allocated: s.Roots[v.ID].Blocks * block.Size,
-			}
+func summarise(db *meta.DB, h heard) (c Cluster) {
+	h.halted = db.Err()
+	db.View(func(s *meta.State) { c = sumUp(s, h) })
+	return c
+}
+
+func sumUp(s *meta.State, h heard) Cluster {
+	m := summary{Cluster: newCluster(), heard: h, state: s, volumes: map[meta.VolumeID]*Volume{}, held: map[slot.DiskID]int{}}
+	m.ID, m.EtcdUsed, m.EtcdQuota = s.Cluster.ID, h.etcd.Used, h.etcd.Quota
+	for _, v := range s.Volumes {
+		m.volumes[v.ID] = &Volume{
+			Name: v.Name, Size: v.Size, Copies: v.Copies, LeastCopies: v.Copies,
+			AttachedTo: s.Owners[v.ID].Who, Allocated: s.Roots[v.ID].Blocks * block.Size,
 		}
-		m.addExtents()
-		m.addVolumes()
-		m.addNodes()
-		slices.SortFunc(m.Nodes, func(a, b Node) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Disk, b.Disk)) })
-		slices.SortFunc(m.Volumes, func(a, b Volume) int { return cmp.Compare(a.Name, b.Name) })
-		m.judge()
-	})
+	}
+	m.addExtents()
+	m.addVolumes()
+	m.addNodes()
+	slices.SortFunc(m.Nodes, func(a, b Node) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Disk, b.Disk)) })
+	slices.SortFunc(m.Volumes, func(a, b Volume) int { return cmp.Compare(a.Name, b.Name) })
 	slices.SortFunc(m.Snapshots, func(a, b Snapshot) int { return cmp.Compare(a.Name, b.Name) })
+	m.judge()
 	return m.Cluster
 }
 

@@ -158,7 +158,7 @@ func (t *tidier) misplaced(o openExtent, idle bool) (misplaced bool) {
 	v := t.v
 	var running []slot.DiskID
 	v.db.View(func(s *meta.State) {
-		misplaced = slices.ContainsFunc(o.replicas, func(id slot.DiskID) bool { return !s.Disks[id].Usable() || !s.Live[id] })
+		misplaced = s.Domains(func(d meta.Disk) bool { return s.Live[d.ID] && slices.Contains(o.replicas, d.ID) }) < len(o.replicas)
 		for id := range s.Live {
 			running = append(running, id)
 		}
