@@ -97,7 +97,8 @@ func follow(t *testing.T, store *Store) <-chan error {
 		select {
 		case <-running:
 			return ended
-		case <-ended: // a slow machine makes the store move
+		case err := <-ended:
+			t.Log("a slow machine makes the store move:", err)
 		}
 	}
 }
