@@ -170,6 +170,11 @@ type WholePoster interface {
 	PostSendAll(wrs []rdma.SendWR) error
 }
 
+// Pusher is a QP that can tell when its requests have left the process.
+type Pusher interface {
+	Push() (sent bool)
+}
+
 // Listener queues connection requests, up to a bound.
 type Listener interface {
 	Addr() Addr

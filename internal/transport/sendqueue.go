@@ -139,6 +139,15 @@ func (qp *QP) Replies() bool { return qp.replies }
 // InFlight reports whether the QP has begun requests that have not completed.
 func (qp *QP) InFlight() bool { return qp.sends.Head() < qp.sends.begun }
 
+// RequestsSent reports whether every request has been put in packets at least once.
+func (qp *QP) RequestsSent() bool {
+	sent := qp.requester.sent
+	if qp.ext != nil && qp.ext.sending {
+		sent = qp.ext.out[requestStream].next
+	}
+	return qp.attr.State == rdma.StateRTS && qp.sends.begun == qp.sends.Tail() && sent >= qp.sends.position
+}
+
 // nextToBegin returns the first request not begun, or nil if it must wait or
 // has failed. It carries out local requests on the way.
 func (qp *QP) nextToBegin() *sendWQE {

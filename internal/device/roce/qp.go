@@ -148,6 +148,18 @@ func (q *qp) post(wrs []rdma.SendWR, whole bool) (int, error) {
 	return n, err
 }
 
+// Push implements device.Pusher.
+func (q *qp) Push() bool {
+	d := q.device
+	d.lock()
+	defer d.unlock()
+	if d.sender.queued > 0 && !d.closed {
+		d.transmitLocked(d.now())
+		d.alertParkedLocked()
+	}
+	return q.inner.RequestsSent() && !d.sender.blocked()
+}
+
 // PostRecv implements device.QP.
 func (q *qp) PostRecv(wrs []rdma.RecvWR) (int, error) {
 	q.device.lock()

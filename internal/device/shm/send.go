@@ -109,6 +109,12 @@ func (qp *queuePair) post(wrs []rdma.SendWR, whole bool) (int, error) {
 	return n, err
 }
 
+func (qp *queuePair) Push() bool {
+	qp.device.lock()
+	defer qp.device.unlock()
+	return qp.attr.State == rdma.StateRTS && qp.next == qp.requests.Tail()
+}
+
 func (qp *queuePair) enqueue(wr *rdma.SendWR) {
 	r := qp.requests.Push()
 	r.id, r.op, r.flags, r.length, r.imm, r.key, r.addr = wr.ID, wr.Op, wr.Flags, wr.Length, wr.Imm, wr.RKey, wr.RAddr
