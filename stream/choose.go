@@ -18,7 +18,7 @@ func (c *Conn) candidates() []string {
 	case c.settings.Devices != nil:
 		return c.settings.Devices
 	}
-	return paths.Candidates(c.control.tcp)
+	return paths.Candidates(c)
 }
 
 // deviceFor returns the device with which a listener answers an offer.

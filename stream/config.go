@@ -40,6 +40,11 @@ type Config struct {
 	// authenticated and encrypted, and a peer without the same key is refused.
 	// Empty means $FARWIRE_KEY_FILE.
 	KeyFile string
+	// AcceptTCP has a listener take plain TCP clients too, such as curl or a health
+	// probe. [Listener.Accept] returns them as ordinary connections. A client that says
+	// nothing for half a second counts as plain. It cannot be set with a key, since
+	// those clients would have none.
+	AcceptTCP bool
 	// Mode is that of [verbs.Config]. ModeAuto means $FARWIRE_MODE.
 	Mode verbs.Mode
 	// TrafficClass marks what this end sends, on every path. It holds the DSCP
@@ -49,9 +54,10 @@ type Config struct {
 	// largest that the path carries.
 	MTU int
 
-	// Window is how many bytes each direction may hold that the reader has not
-	// read: 64 KiB to 16 MiB, and 2 MiB by default. The smaller of the two ends'
-	// holds. A stream moves at most one window in a round trip.
+	// Window is the most that each direction may hold that the reader has not read:
+	// 64 KiB to 16 MiB, and 2 MiB by default. The smaller of the two ends' holds. A
+	// stream starts with 64 KiB, and grows as it needs and [SetMemoryBudget] allows.
+	// It moves at most one window in a round trip.
 	Window int
 	// Spin is how long a blocked Read or Write polls before it sleeps: 50 µs by
 	// default, and not at all if negative. A stream whose waits are longer than
@@ -59,14 +65,14 @@ type Config struct {
 	Spin time.Duration
 
 	// HandshakeTimeout bounds the wait for a peer that has connected and says
-	// nothing. The default is 5 s.
+	// nothing. The default of 30 s leaves TCP time to get through heavy loss.
 	HandshakeTimeout time.Duration
 	// KeepAlive is how soon the stream fails once the peer's host answers on no
 	// path: 3 s to a day, and 30 s by default. A program that is only slow or
-	// stopped does not count, unless NoFallback is set: then it can lose the path.
+	// stopped does not count.
 	KeepAlive time.Duration
-	// Linger is how long Close waits for a peer that acknowledges nothing. The
-	// default is 30 s.
+	// Linger is how long a closed or aborted stream waits for a peer that
+	// acknowledges nothing. The default is 30 s.
 	Linger time.Duration
 
 	// Logger is told of failed handshakes (Warn), failovers and returns (Info),
@@ -102,7 +108,7 @@ func (c Config) Check() error {
 
 func (c Config) settings() (*settings, error) {
 	c.Window, c.KeyFile = cmp.Or(c.Window, defaultWindow), cmp.Or(c.KeyFile, os.Getenv("FARWIRE_KEY_FILE"))
-	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, 5*time.Second)
+	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, 30*time.Second)
 	c.KeepAlive, c.Linger = cmp.Or(c.KeepAlive, 30*time.Second), cmp.Or(c.Linger, 30*time.Second)
 	c.Spin, c.Logger = cmp.Or(c.Spin, defaultSpin), cmp.Or(c.Logger, discard)
 	if c.Devices = slices.Clone(c.Devices); len(c.Devices) == 0 {
@@ -117,7 +123,7 @@ func (c Config) settings() (*settings, error) {
 		}
 	}
 	s := &settings{Config: c}
-	s.wishes = streamproto.Wishes{Window: c.Window, NoFallback: c.NoFallback, NoLinks: slices.Equal(c.Devices, []string{TCP})}
+	s.wishes = streamproto.Wishes{Window: c.Window, NoFallback: c.NoFallback, NoLinks: slices.Equal(c.Devices, []string{TCP}), Find: streams.findTerms}
 	if err := s.checkFields(); err != nil {
 		return nil, err
 	}
@@ -138,6 +144,10 @@ var discard = slog.New(slog.DiscardHandler)
 func (s *settings) checkFields() error {
 	if s.wishes.NoLinks && s.NoFallback {
 		return rdma.Errorf(verbs.ErrInvalid, "the only path allowed is TCP, and fallback to TCP is forbidden")
+	}
+	if s.AcceptTCP && s.KeyFile != "" {
+		return rdma.Errorf(verbs.ErrInvalid, "plain TCP clients cannot be accepted with a key (%s), since they would get in without it; "+
+			"give them a listener of their own", s.KeyFile)
 	}
 	for _, name := range s.Devices {
 		if !s.wishes.NoLinks && !slices.Contains(paths.Schemes, paths.Scheme(name)) {

@@ -7,32 +7,41 @@ import (
 	"sync"
 	"time"
 
-	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/streamproto"
 )
 
 // Conn is one end of a stream. Every method is safe for concurrent use.
 type Conn struct {
-	settings *settings
-	terms    streamproto.Terms
-	control  control
-	done     chan struct{}
+	settings      *settings
+	terms         streamproto.Terms
+	local, remote *net.TCPAddr  // of the first leg
+	roundTrip     time.Duration // of that leg; zero if unknown
+	done          chan struct{}
 
 	writeTurn sync.Mutex // keeps each Write's bytes together
 
-	mu      sync.Mutex // guards the rest; drive.go has the rules
-	session *streamproto.Session
-	link    *link // the session's, or nil
-	closed  bool
+	mu        sync.Mutex // guards the rest; drive.go has the rules
+	session   *streamproto.Session
+	link      *link // the session's, or nil
+	leg       *leg
+	rejoining rejoining
+
+	closed   bool // by Close or Abort
+	ended    bool // done is closed
+	parting  bool // the session has ended
+	finished bool // and the kernel has the last of its output
 
 	readDeadline, writeDeadline deadline
 
 	changed    sync.Cond
-	changes    uint64 // counts calls of rouse
-	sleepers   int    // goroutines that wait on changed
-	bulk       bool   // the last Read or Write was long
-	unanswered bool   // a Read has come since the last Write or wait
-	driving    bool   // a goroutine waits on the link's CQ
+	changes    uint64      // counts calls of rouse
+	sleepers   int         // goroutines that wait on changed
+	bulk       bool        // the last Read or Write was long
+	unanswered bool        // a Read has come since the last Write or wait
+	driving    bool        // a goroutine waits on the link's CQ
+	departing  bool        // a Write waits for its data to leave
+	held       bool        // and it is the device that has it
+	nudge      *time.Timer // wakes that Write
 	timer      *time.Timer
 	ticking    bool // the timer is at most one tick away
 
@@ -46,19 +55,22 @@ var (
 	_ io.WriterTo   = (*Conn)(nil)
 )
 
-func newConn(s *settings, tcp *net.TCPConn, terms *streamproto.Terms) *Conn {
-	c := &Conn{settings: s, terms: *terms, control: control{tcp: tcp, checkAt: rdma.Never}, ticking: true}
-	c.done = make(chan struct{})
+// newConn makes a stream of tcp. The dialler's has no listener.
+func newConn(s *settings, tcp *net.TCPConn, terms *streamproto.Terms, listener *Listener) *Conn {
+	c := &Conn{settings: s, terms: *terms, done: make(chan struct{}), ticking: true}
+	c.local, c.remote, c.roundTrip = tcp.LocalAddr().(*net.TCPAddr), tcp.RemoteAddr().(*net.TCPAddr), readTCPState(tcp).roundTrip
+	c.rejoining.listener = listener
 	c.changed.L = &c.mu
 	c.mu.Lock()
 	c.session = streamproto.New(streamproto.Config{
-		Terms: *terms, Host: (*host)(c), Pool: pool, Candidates: len(c.candidates()),
-		Patience: s.KeepAlive, Linger: s.Linger, Backoff: firstBackoff,
+		Terms: *terms, Host: (*host)(c), Pool: pool, Budget: budget, Candidates: len(c.candidates()),
+		RoundTrip: c.roundTrip,
+		Patience:  s.KeepAlive, Linger: s.Linger, Backoff: firstBackoff,
 	})
 	c.timer = time.AfterFunc(streamproto.TickInterval, c.tick)
 	c.session.SetDrained(streams.add(c))
 	published.begin(c)
-	go c.readControl(c.session.ControlBuffer())
+	c.useLeg(tcp, true)
 	c.leave()
 	return c
 }
@@ -115,54 +127,6 @@ func (c *Conn) awaitData() error {
 	}
 }
 
-// longWrite takes long enough to copy that a poll costs little beside it. On a
-// software device, the peer's Reads are served only by polling.
-const longWrite = 16 << 10
-
-// Write returns when p has been copied, and the peer has room for it. The stream
-// stays usable after a timeout, which takes exactly the bytes that it reports.
-func (c *Conn) Write(p []byte) (int, error) {
-	c.writeTurn.Lock()
-	defer c.writeTurn.Unlock()
-	c.mu.Lock()
-	defer c.leave()
-	for written := 0; ; {
-		err := c.usable(&c.writeDeadline)
-		if err == nil {
-			err = c.session.WriteErr()
-		}
-		if err != nil || len(p) == 0 {
-			return written, c.opError("write", err)
-		}
-		n := c.session.Write(p[written:])
-		c.bulk, c.unanswered = len(p) >= longWrite, false
-		switch {
-		case n == 0:
-			c.wait()
-		case n >= longWrite:
-			c.flush()
-			c.poll()
-		}
-		if written += n; written == len(p) {
-			return written, nil
-		}
-	}
-}
-
-// CloseWrite ends this direction: the peer reads [io.EOF] after what has been
-// written. Reading goes on, and a later Write fails with [net.ErrClosed].
-func (c *Conn) CloseWrite() (err error) {
-	c.do(func() {
-		if c.closed {
-			err = net.ErrClosed
-		} else {
-			c.session.CloseWrite()
-			err = c.session.Failure()
-		}
-	})
-	return c.opError("close", err)
-}
-
 // Close ends both directions, wakes blocked calls, and waits until the peer's
 // process holds all that was written, whether or not its program has read it.
 // After a nil result this process may exit. Close fails with [ErrCut] if the
@@ -175,19 +139,20 @@ func (c *Conn) Close() error {
 		return c.opError("close", net.ErrClosed)
 	}
 	c.markClosed()
-	for c.session.Close(); !c.control.finished; {
+	for c.session.Close(); !c.finished && !c.session.Aborted(); {
 		c.wait()
 	}
 	return c.opError("close", c.session.CloseErr())
 }
 
-// Abort closes the stream without waiting, and drops what has not been
-// delivered. The peer gets [ErrCut], unless it already has the whole stream
-// and its end. Use it to pass on a failure, so that it cannot look like success.
+// Abort closes the stream without waiting. The peer reads what was written and then
+// gets [ErrCut], unless it already has the stream's end. Use it to pass on a failure,
+// so that it cannot look like success.
 func (c *Conn) Abort() {
 	c.do(func() {
 		c.markClosed()
 		c.session.Abort()
+		c.markDone()
 	})
 }
 
@@ -195,6 +160,14 @@ func (c *Conn) markClosed() {
 	c.closed = true
 	c.readDeadline.stop()
 	c.writeDeadline.stop()
+	c.wake()
+}
+
+func (c *Conn) markDone() {
+	if !c.ended {
+		c.ended = true
+		close(c.done)
+	}
 	c.wake()
 }
 
@@ -212,10 +185,10 @@ func (c *Conn) Err() error {
 }
 
 // LocalAddr returns the [*net.TCPAddr] that the stream began on, whatever its path.
-func (c *Conn) LocalAddr() net.Addr { return c.control.tcp.LocalAddr() }
+func (c *Conn) LocalAddr() net.Addr { return c.local }
 
 // RemoteAddr returns the peer's [*net.TCPAddr].
-func (c *Conn) RemoteAddr() net.Addr { return c.control.tcp.RemoteAddr() }
+func (c *Conn) RemoteAddr() net.Addr { return c.remote }
 
 // SetDeadline sets the read and the write deadline, as [net.Conn] describes.
 func (c *Conn) SetDeadline(t time.Time) error {

@@ -45,10 +45,10 @@ func TestEachSizeTakesItsOwnWay(t *testing.T) {
 		config := on(device)
 		config.NoFallback = true
 		a, b := connect(t, config)
-		for i, size := range []int{64, 1000, a.link.Sizes().Fetch} {
+		for i, size := range []int{64, 1000, 300_000} {
 			transfer(t, a, b, pattern(1, size), size)
 			s := a.Stats()
-			if got := [3]uint64{s.Sends, s.Writes, s.Reads}; got[i] == 0 || i < 2 && got[i+1] != 0 || s.BytesByTCP != 0 {
+			if s.Sends == 0 || (s.Writes > 0) != (i > 0) || s.BytesByTCP != 0 {
 				t.Errorf("after a write of %d bytes: %+v", size, s)
 			}
 		}
@@ -114,7 +114,9 @@ func TestWriteTimeoutTakesWhatItReports(t *testing.T) {
 		n, err := a.Write(data)
 		wantError(t, err, os.ErrDeadlineExceeded, "write")
 		check(a.SetWriteDeadline(time.Time{}))
-		go func() { must(a.Write(data[n:])); check(a.CloseWrite()) }()
+		var writer sync.WaitGroup
+		defer writer.Wait()
+		writer.Go(func() { must(a.Write(data[n:])); check(a.CloseWrite()) })
 		if got := must(io.ReadAll(b)); !bytes.Equal(got, data) {
 			t.Errorf("got %d bytes, which differ", len(got))
 		}
@@ -163,15 +165,14 @@ func TestHalfCloseAndCopies(t *testing.T) {
 	})
 }
 
-func TestAbortIsNoEndOfFile(t *testing.T) {
+func TestAbortFollowsTheDataAndIsNoEndOfFile(t *testing.T) {
 	eachPath(t, func(t *testing.T, device string) {
 		a, b := connect(t, on(device))
-		must(a.Write([]byte("part")))
-		eventually(t, "the data", func() bool { return b.Stats().BytesReceived == 4 })
-		a.Abort()
+		data := pattern(4, 1<<20)
+		go func() { must(a.Write(data)); a.Abort() }()
 		got, err := io.ReadAll(b)
-		if wantError(t, err, ErrCut, "aborted"); string(got) != "part" {
-			t.Errorf("read %q before the error", got)
+		if wantError(t, err, ErrCut, "aborted"); !bytes.Equal(got, data) {
+			t.Errorf("read %d bytes before the error", len(got))
 		}
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"syscall"
 	"time"
 
 	"github.com/farwire/farwire/internal/paths"
@@ -19,6 +20,9 @@ const network = "stream"
 // settleTime, with a few round trips, is how long dialling waits for an RDMA
 // path. The search goes on behind a stream that starts on TCP.
 const settleTime = 50 * time.Millisecond
+
+// lossyDials is how often a dial is tried when loss may have made it look like a plain client's.
+const lossyDials = 8
 
 // Dialer dials streams. The zero value is ready to use.
 type Dialer struct {
@@ -54,53 +58,61 @@ func (c Config) dial(ctx context.Context, tcpNetwork, address string) (*Conn, er
 		return nil, &net.OpError{Op: "dial", Net: network, Err: err}
 	}
 	dialer := net.Dialer{KeepAliveConfig: s.probes()}
-	socket, err := dialer.DialContext(ctx, tcpNetwork, address)
-	if err != nil {
-		return nil, err
+	for try := 1; ; try++ {
+		socket, err := dialer.DialContext(ctx, tcpNetwork, address)
+		if err != nil {
+			return nil, err
+		}
+		conn, late, err := s.establish(ctx, socket.(*net.TCPConn))
+		if err == nil {
+			return conn, nil
+		} else if !late || try == lossyDials {
+			return nil, &net.OpError{Op: "dial", Net: network, Addr: socket.RemoteAddr(), Err: err}
+		}
 	}
-	conn, err := s.establish(ctx, socket.(*net.TCPConn))
-	if err != nil {
-		return nil, &net.OpError{Op: "dial", Net: network, Addr: socket.RemoteAddr(), Err: err}
-	}
-	return conn, nil
 }
 
-func (s *settings) establish(ctx context.Context, tcp *net.TCPConn) (*Conn, error) {
+// establish makes a stream of tcp, or closes it. A hello that was late may have been
+// handed to a server as a plain client's first words, or been dropped to make room.
+func (s *settings) establish(ctx context.Context, tcp *net.TCPConn) (conn *Conn, late bool, err error) {
 	if err := s.checkDevices(paths.IP(tcp.LocalAddr())); err != nil {
-		return nil, errors.Join(err, tcp.Close())
+		return nil, false, errors.Join(err, tcp.Close())
 	}
+	s.tune(tcp)
 	began := time.Now()
-	conn, err := s.handshake(ctx, tcp, streamproto.Dial)
+	terms, err := s.handshake(ctx, tcp, streamproto.Dial)
 	if err != nil {
-		return nil, err
+		late = (errors.Is(err, ErrProtocol) || errors.Is(err, syscall.ECONNRESET)) && readTCPState(tcp).lossy
+		_ = tcp.Close() // err says more
+		return nil, late, err
 	}
+	conn = newConn(s, tcp, terms, nil)
 	conn.accepted()
-	if err := conn.awaitPath(ctx, settleTime+4*time.Since(began)); err != nil {
+	if err := conn.awaitPath(ctx, settleTime+min(4*time.Since(began), time.Second)); err != nil {
 		conn.Abort()
-		return nil, err
+		return nil, false, err
 	}
-	return conn, nil
+	return conn, false, nil
+}
+
+func (s *settings) tune(tcp *net.TCPConn) {
+	if err := paths.Mark(tcp, s.TrafficClass); err != nil {
+		s.Logger.Warn("TCP keeps the default traffic class", "error", err)
+	}
+	tuneForLoss(tcp)
 }
 
 type handshaker func(io.ReadWriter, streamproto.Wishes) (*streamproto.Terms, error)
 
-// handshake makes a stream of tcp, or closes it.
-func (s *settings) handshake(ctx context.Context, tcp *net.TCPConn, shake handshaker) (*Conn, error) {
-	if err := paths.Mark(tcp, s.TrafficClass); err != nil {
-		s.Logger.Warn("TCP keeps the default traffic class", "error", err)
-	}
+func (s *settings) handshake(ctx context.Context, tcp net.Conn, shake handshaker) (*streamproto.Terms, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, s.HandshakeTimeout, silenceError(s.HandshakeTimeout))
 	defer cancel()
 	stop := context.AfterFunc(ctx, func() { _ = tcp.SetDeadline(longAgo) })
 	terms, err := shake(tcp, s.wishes)
 	if !stop() {
-		err = context.Cause(ctx)
+		return nil, context.Cause(ctx)
 	}
-	if err != nil {
-		_ = tcp.Close() // err says more
-		return nil, err
-	}
-	return newConn(s, tcp, terms), nil
+	return terms, err
 }
 
 var longAgo = time.Unix(1, 0)

@@ -11,9 +11,10 @@
 //	var d stream.Dialer
 //	client := &http.Client{Transport: &http.Transport{DialContext: d.DialContext}}
 //
-// Both ends must use this package. Unlike a socket, a stream keeps unacknowledged
-// data in the process: call [Conn.Close] before exiting. That waits for the peer,
-// and [Conn.Abort] does not. The manual is docs/streams.md in the repository.
+// Both ends must use this package, though a listener can take plain TCP clients
+// too. What Write has taken outlives the process on a network that loses nothing.
+// To be sure on any network, call [Conn.Close] or [Conn.CloseWrite], which wait for
+// the peer. The manual is docs/streams.md in the repository.
 package stream
 
 import (

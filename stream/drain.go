@@ -6,28 +6,48 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/farwire/farwire/internal/streamproto"
 )
 
 // streams holds every stream of the process that has not ended.
-var streams = registry{conns: map[*Conn]struct{}{}}
+var streams = registry{conns: map[*Conn]struct{}{}, accepted: map[streamproto.ID]*Conn{}}
 
 type registry struct {
-	mu      sync.Mutex
-	conns   map[*Conn]struct{}
-	drained atomic.Bool
+	mu       sync.Mutex
+	conns    map[*Conn]struct{}
+	accepted map[streamproto.ID]*Conn
+	drained  atomic.Bool
 }
 
 func (r *registry) add(c *Conn) (drained bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.conns[c] = struct{}{}
+	if r.conns[c] = struct{}{}; !c.terms.Dialer {
+		r.accepted[c.terms.ID] = c
+	}
 	return r.drained.Load()
 }
 
 func (r *registry) remove(c *Conn) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	delete(r.conns, c)
+	if delete(r.conns, c); !c.terms.Dialer {
+		delete(r.accepted, c.terms.ID)
+	}
+}
+
+func (r *registry) find(id streamproto.ID) *Conn {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.accepted[id]
+}
+
+func (r *registry) findTerms(id streamproto.ID) *streamproto.Terms {
+	if c := r.find(id); c != nil {
+		return &c.terms
+	}
+	return nil
 }
 
 func (r *registry) setDrained(drained bool) {

@@ -21,6 +21,7 @@ import (
 
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/verbs"
 )
 
 var origin = time.Now()
@@ -52,10 +53,20 @@ func (c *Conn) rouse() {
 func (c *Conn) flush() {
 	c.session.Flush()
 	for c.link != nil && c.link.failure != nil {
-		c.session.LinkFailed(c.link.failure)
+		// What arrived before the failure may be the last words of a peer that has exited.
+		if c.driving {
+			c.link.interrupt()
+			break
+		}
+		for c.pollable() && c.collect() > 0 {
+		}
+		if c.link != nil {
+			c.session.LinkFailed(c.link.failure)
+		}
 		c.session.Flush()
 	}
-	c.writeControl()
+	c.writeLeg()
+	c.tendLeg()
 	if !c.ticking && c.session.Busy() {
 		c.ticking = true
 		c.timer.Reset(streamproto.TickInterval)
@@ -67,19 +78,23 @@ func (c *Conn) pollable() bool { return c.link != nil && c.link.connected && !c.
 
 // poll takes what the link has ready, and reports whether there was anything.
 func (c *Conn) poll() bool {
-	if !c.pollable() {
+	if !c.pollable() || c.collect() == 0 && c.link.failure == nil {
 		return false
 	}
+	c.flush()
+	return true
+}
+
+// collect hands the session a batch of completions, and returns how many.
+func (c *Conn) collect() int {
 	l, done := c.link, completions.Get().(*completionBatch)
 	defer completions.Put(done)
 	n, err := l.cq.Poll(done[:])
-	if n == 0 && err == nil {
-		return false
+	if n > 0 || err != nil {
+		l.complete(done[:n], err)
+		c.rouse()
 	}
-	l.complete(done[:n], err)
-	c.rouse()
-	c.flush()
-	return true
+	return n
 }
 
 // watch has the link's next completion noticed.
@@ -118,12 +133,16 @@ func (c *Conn) drive() {
 	// A reader that took something and answered nothing has probably handed it to
 	// another goroutine, which now waits for this processor.
 	handedOver := c.unanswered && !c.bulk
+	var sending *verbs.QP
+	if c.held && l.software {
+		sending = l.qp
+	}
 	c.driving, c.unanswered = true, false
 	c.mu.Unlock()
 	if handedOver && spin > 0 {
 		runtime.Gosched()
 	}
-	n, err := l.spinner.wait(ctx, l.cq, spin, done[:])
+	n, err := l.spinner.wait(ctx, l.cq, sending, spin, done[:])
 	c.mu.Lock()
 	c.driving = false
 	if ctx.Err() != nil {
@@ -163,7 +182,7 @@ func (c *Conn) tick() {
 	c.poll()
 	busy := c.session.Busy()
 	c.session.Tick()
-	c.checkControl()
+	c.checkLeg()
 	c.flush()
 	if c.session.Err() != nil {
 		return
@@ -176,7 +195,7 @@ func (c *Conn) tick() {
 	if c.ticking = false; c.driving {
 		c.wake()
 	}
-	if next := min(c.session.Deadline(), c.control.checkAt); next != rdma.Never {
+	if next := min(c.session.Deadline(), c.leg.checkAt); next != rdma.Never {
 		c.timer.Reset(next.Sub(now()))
 	}
 }

@@ -18,14 +18,15 @@ import (
 
 func TestBadConfig(t *testing.T) {
 	for words, config := range map[string]Config{
-		"unknown device": on("eth0"),
-		"colour":         on("roce:?colour=red"),
-		"forbidden":      {Devices: []string{TCP}, NoFallback: true},
-		"Window":         {Window: 1},
-		"KeepAlive":      {KeepAlive: time.Second},
-		"Linger":         {Linger: -1},
-		"MTU":            {MTU: 1500},
-		"farwire keygen": {KeyFile: "/no/such/key"},
+		"unknown device":           on("eth0"),
+		"colour":                   on("roce:?colour=red"),
+		"forbidden":                {Devices: []string{TCP}, NoFallback: true},
+		"Window":                   {Window: 1},
+		"KeepAlive":                {KeepAlive: time.Second},
+		"Linger":                   {Linger: -1},
+		"MTU":                      {MTU: 1500},
+		"plain TCP clients cannot": {AcceptTCP: true, KeyFile: newKey(t)},
+		"farwire keygen":           {KeyFile: "/no/such/key"},
 	} {
 		_, err := config.Listen("127.0.0.1:0")
 		wantError(t, err, verbs.ErrInvalid, words)
@@ -60,8 +61,8 @@ func TestDiallingStrangers(t *testing.T) {
 	wantError(t, err, ErrProtocol, "HTTP/1.1 400")
 	_, err = config.Dial(t.Context(), stranger(t, "SSH-2.0-x\r\n"))
 	wantError(t, err, ErrProtocol, "SSH")
-	_, err = config.Dial(t.Context(), stranger(t, "FARWIRE\n\x02"))
-	wantError(t, err, ErrVersion, "version 2")
+	_, err = config.Dial(t.Context(), stranger(t, "FARWIRE\n\x01"))
+	wantError(t, err, ErrVersion, "it has version 1 and this end has 2")
 	_, err = Config{HandshakeTimeout: 20 * time.Millisecond}.Dial(t.Context(), stranger(t, ""))
 	wantError(t, err, os.ErrDeadlineExceeded, "no handshake")
 	ctx, cancel := context.WithCancel(t.Context())

@@ -3,7 +3,6 @@ package stream
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 
 	"github.com/farwire/farwire/internal/paths"
@@ -14,11 +13,12 @@ import (
 )
 
 // link is a queue pair as a session sees it. It uses no SRQ, one span in a
-// request, and nothing that iWARP lacks. Its methods need conn.mu.
+// request, and on a NIC nothing that iWARP lacks. Its methods need conn.mu.
 type link struct {
 	conn      *Conn
 	name      string
-	*queues   // nil until they are made
+	software  bool // the device runs in this process
+	*queues        // nil until they are made
 	connected bool
 	token     []byte // the dialler's, if it connects through the connection manager
 	armed     bool
@@ -46,20 +46,28 @@ var (
 )
 
 func (c *Conn) newLink(name string) *link {
-	c.link = &link{conn: c, name: name}
+	c.link = &link{conn: c, name: name, software: paths.Scheme(name) != "ibv"}
 	return c.link
 }
 
 func (l *link) Name() string { return l.name }
 
-// Sizes come from measurement; docs/streams.md has the figures.
 func (l *link) Sizes() streamproto.Sizes {
-	if paths.Scheme(l.name) == "shm" {
-		return streamproto.Sizes{Fetch: 1 << 10, Segment: 128 << 10}
-	}
 	// A segment and its notice just fill four of the largest datagrams.
-	return streamproto.Sizes{Fetch: 256 << 10, Segment: 255 << 10}
+	sizes := streamproto.Sizes{Segment: 255 << 10, Credits: streamproto.MaxCredits}
+	switch paths.Scheme(l.name) {
+	case "shm": // a Write there waits for the Sends before it, but not for Writes with immediate
+		sizes.Segment, sizes.Trailers = 128<<10, true
+	case "ibv": // its queues take their full size at once
+		sizes.Credits = streamproto.MaxCredits / 4
+	}
+	return sizes
 }
+
+// Sent rests on completions where the device cannot tell.
+func (l *link) Sent() bool { return l.failure == nil && (l.holds.Len() == 0 || l.qp.Push()) }
+
+func (l *link) AddReceives() { l.fail(l.addReceives(l.receives)) }
 
 func (l *link) Ready() bool { return l.failure == nil && l.holds.Len()+3 <= l.maxSends }
 
@@ -71,25 +79,23 @@ func (l *link) Write(block *slab.Block, length int, to streamproto.Remote) {
 	l.transfer(verbs.OpWrite, block, length, to)
 }
 
-func (l *link) Read(block *slab.Block, length int, from streamproto.Remote) {
-	l.transfer(verbs.OpRead, block, length, from)
+func (l *link) WriteFrame(block *slab.Block, length int, to streamproto.Remote, at uint32) {
+	l.transfer(verbs.OpWriteImm, block, length, to).Imm = at
 }
 
-func (l *link) transfer(op verbs.Op, block *slab.Block, length int, remote streamproto.Remote) {
+func (l *link) transfer(op verbs.Op, block *slab.Block, length int, remote streamproto.Remote) *verbs.SendWR {
 	span, err := l.domain.span(block, length)
 	l.fail(err)
 	wr := l.request(op, block)
 	wr.Local, wr.Remote = span, verbs.Remote{Addr: remote.Addr, Key: remote.Key}
+	return wr
 }
 
 func (l *link) request(op verbs.Op, block *slab.Block) *verbs.SendWR {
 	if l.unposted == nil {
 		l.unposted = requestLists.Get().(*requests)
 	}
-	wr := verbs.SendWR{ID: l.holds.Tail(), Op: op}
-	if op != verbs.OpRead {
-		wr.Flags = verbs.Unsignaled
-	}
+	wr := verbs.SendWR{ID: l.holds.Tail(), Op: op, Flags: verbs.Unsignaled}
 	*l.holds.Push() = block
 	l.unposted.list = append(l.unposted.list, wr)
 	return &l.unposted.list[len(l.unposted.list)-1]
@@ -117,12 +123,9 @@ func (l *link) Flush(settle bool) {
 	l.unposted = nil
 }
 
-func (l *link) Expose(size int, writable bool) (*streamproto.Region, error) {
+func (l *link) Expose(size int) (*streamproto.Region, error) {
 	// Shared memory maps only what may be read. The ring holds nothing but the peer's own data.
-	access := verbs.RemoteRead
-	if writable {
-		access |= verbs.RemoteWrite
-	}
+	const access = verbs.RemoteRead | verbs.RemoteWrite
 	if l.domain != l.device.shared {
 		mr, err := l.domain.pd.Alloc(size, verbs.LocalWrite|access)
 		if err != nil {
@@ -177,7 +180,7 @@ func (l *link) complete(done []verbs.Completion, err error) {
 	session := l.conn.session
 	var receives [len(completionBatch{})]verbs.RecvWR
 	n := 0
-	for i := 0; i < len(done) && l.conn.link == l && l.failure == nil; i++ {
+	for i := 0; i < len(done) && l.conn.link == l; i++ {
 		switch d := &done[i]; {
 		case d.Err != nil:
 			l.fail(d.Err)
@@ -186,10 +189,9 @@ func (l *link) complete(done []verbs.Completion, err error) {
 			n++
 			session.LinkFrame(l.slot(d.ID)[:d.Length])
 		case d.Op == verbs.OpRecvWriteImm:
-			l.fail(fmt.Errorf("%w: it sent a Write with immediate", ErrProtocol))
-		case d.Op == verbs.OpRead:
-			l.releaseBefore(d.ID + 1)
-			session.LinkRead()
+			receives[n] = l.receive(d.ID)
+			n++
+			session.LinkTrailer(d.Imm)
 		default:
 			l.releaseBefore(d.ID + 1)
 		}

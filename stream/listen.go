@@ -32,7 +32,8 @@ type Listener struct {
 	tcp      *net.TCPListener
 	ctx      context.Context // ends at Close
 	cancel   context.CancelFunc
-	ready    chan *Conn
+	door     bool // it takes only new connections for running streams
+	ready    chan net.Conn
 	slots    chan struct{} // one for each handshake, until its stream is in ready
 	workers  sync.WaitGroup
 
@@ -56,6 +57,10 @@ func (c Config) Listen(address string) (*Listener, error) {
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
+	return s.listen(address, false)
+}
+
+func (s *settings) listen(address string, door bool) (*Listener, error) {
 	config := net.ListenConfig{KeepAliveConfig: s.probes()}
 	config.SetMultipathTCP(false) // it hides the state that keepalive needs
 	socket, err := config.Listen(context.Background(), "tcp", address)
@@ -65,7 +70,10 @@ func (c Config) Listen(address string) (*Listener, error) {
 	if err := s.checkDevices(paths.IP(socket.Addr())); err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Addr: socket.Addr(), Err: errors.Join(err, socket.Close())}
 	}
-	l := &Listener{settings: s, tcp: socket.(*net.TCPListener), ready: make(chan *Conn, backlog), slots: make(chan struct{}, backlog)}
+	l := &Listener{
+		settings: s, tcp: socket.(*net.TCPListener), door: door,
+		ready: make(chan net.Conn, backlog), slots: make(chan struct{}, backlog),
+	}
 	l.ctx, l.cancel = context.WithCancel(context.Background())
 	l.workers.Go(l.serve)
 	return l, nil
@@ -118,7 +126,7 @@ func (l *Listener) admit(tcp *net.TCPConn) {
 	l.mu.Lock()
 	entry := l.shaking.PushBack(&attempt{time.Now(), drop})
 	l.mu.Unlock()
-	conn, err := l.settings.handshake(ctx, tcp, streamproto.Accept)
+	conn, err := l.greet(ctx, tcp)
 	l.mu.Lock()
 	l.shaking.Remove(entry)
 	l.mu.Unlock()
@@ -126,35 +134,80 @@ func (l *Listener) admit(tcp *net.TCPConn) {
 		if l.ctx.Err() == nil {
 			l.settings.Logger.Warn("handshake failed", "peer", tcp.RemoteAddr(), "error", err)
 		}
+		_ = tcp.Close() // err says more
+	}
+	if conn == nil {
 		return
 	}
 	select {
 	case l.ready <- conn:
 	case <-l.ctx.Done():
-		conn.Abort()
+		refuse(conn)
 	}
 }
 
-// Accept is AcceptStream, for [net.Listener].
-func (l *Listener) Accept() (net.Conn, error) {
-	conn, err := l.AcceptStream()
-	if err != nil {
+var errDoor = errors.New("this port serves only a stream that is running already")
+
+// greet returns what Accept is to give for tcp, or nil if that has joined a running stream.
+func (l *Listener) greet(ctx context.Context, tcp *net.TCPConn) (net.Conn, error) {
+	s, peer := l.settings, net.Conn(tcp)
+	if s.tune(tcp); s.AcceptTCP && !l.door {
+		sniffed, isStream, err := sniff(ctx, tcp)
+		if err != nil {
+			return nil, err
+		} else if peer = sniffed; !isStream {
+			return peer, nil
+		}
+	}
+	terms, err := s.handshake(ctx, peer, streamproto.Accept)
+	switch {
+	case err != nil:
 		return nil, err
+	case terms.Attempt > 0:
+		if conn := streams.find(terms.ID); conn != nil {
+			return nil, conn.replaceLeg(tcp, terms.Attempt, nil)
+		}
+		return nil, errStaleRejoin
+	case l.door:
+		return nil, errDoor
 	}
-	return conn, nil
+	return newConn(s, tcp, terms, l), nil
 }
 
-// AcceptStream waits for the next stream. It fails only after Close.
-func (l *Listener) AcceptStream() (*Conn, error) {
+func refuse(conn net.Conn) {
+	if stream, ok := conn.(*Conn); ok {
+		stream.Abort()
+	} else {
+		discardTCP(conn.(*plainConn).TCPConn)
+	}
+}
+
+// Accept waits for the next connection, and fails only after Close. The result is a
+// [*Conn], unless [Config.AcceptTCP] lets in a plain client. That one has the methods
+// of a [net.TCPConn].
+func (l *Listener) Accept() (net.Conn, error) {
 	if l.ctx.Err() == nil {
 		select {
 		case conn := <-l.ready:
-			conn.accepted()
+			if stream, ok := conn.(*Conn); ok {
+				stream.accepted()
+			}
 			return conn, nil
 		case <-l.ctx.Done():
 		}
 	}
 	return nil, &net.OpError{Op: "accept", Net: network, Addr: l.Addr(), Err: net.ErrClosed}
+}
+
+// AcceptStream is Accept for a program that wants only streams. It resets any plain client.
+func (l *Listener) AcceptStream() (*Conn, error) {
+	for {
+		conn, err := l.Accept()
+		if stream, ok := conn.(*Conn); ok || err != nil {
+			return stream, err
+		}
+		refuse(conn)
+	}
 }
 
 // Addr returns the listener's [*net.TCPAddr].
@@ -169,7 +222,7 @@ func (l *Listener) Close() error {
 	for {
 		select {
 		case conn := <-l.ready:
-			conn.Abort()
+			refuse(conn)
 		default:
 			return err
 		}

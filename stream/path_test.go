@@ -108,12 +108,12 @@ func TestPeerReachesOnlyItsOwnMemory(t *testing.T) {
 		victim, _ := connect(t, on(device))
 		targets := map[string]streamproto.Remote{}
 		victim.do(func() {
-			region := must(victim.link.Expose(4096, true))
+			region := must(victim.link.Expose(4096))
 			t.Cleanup(func() { victim.do(region.Close) })
 			targets["a ring"] = region.Remote
 			victim.link.domain.mu.Lock()
 			defer victim.link.domain.mu.Unlock()
-			targets["the pool"] = streamproto.Remote{Key: victim.link.domain.regions[victim.link.slots.Slab].Remote().Key}
+			targets["the pool"] = streamproto.Remote{Key: victim.link.domain.regions[victim.link.slots[0].block.Slab].Remote().Key}
 		})
 		for name, target := range targets {
 			for _, op := range []verbs.Op{verbs.OpRead, verbs.OpWrite} {
@@ -141,7 +141,10 @@ func TestOfferCannotAimAtAThirdHost(t *testing.T) {
 
 func TestEverythingIsGivenBack(t *testing.T) {
 	descriptors := func() int { entries, _ := os.ReadDir("/proc/self/fd"); return len(entries) }
-	quiet := func() bool { size, lent := pool.Usage(); return size == 0 && lent == 0 && openDevices() == 0 }
+	quiet := func() bool {
+		size, lent := pool.Usage()
+		return size == 0 && lent == 0 && openDevices() == 0 && budget.Used() == 0
+	}
 	eventually(t, "earlier tests' memory", quiet)
 	goroutines, files := runtime.NumGoroutine(), descriptors()
 	for _, device := range append(testDevices(), TCP) {

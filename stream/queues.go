@@ -1,6 +1,8 @@
 package stream
 
 import (
+	"math/bits"
+
 	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/slab"
 	"github.com/farwire/farwire/internal/streamproto"
@@ -14,9 +16,15 @@ type queues struct {
 	cq       *verbs.CQ
 	qp       *verbs.QP
 	maxSends int
-	slots    *slab.Block // the receive buffers
-	slotSpan verbs.Span
-	users    int // of the device and the domain: the QP, and each exposed region
+	receives int
+	slots    []slots // the first two have FirstCredits, and each other as many as all before it
+	users    int     // of the device and the domain: the QP, and each exposed region
+}
+
+// slots are the buffers of some receives.
+type slots struct {
+	block *slab.Block
+	first verbs.Span
 }
 
 // open makes a QP with its receives posted. It does not need the lock.
@@ -27,7 +35,7 @@ func (l *link) open() (*queues, error) {
 		return nil, err
 	}
 	q := &queues{device: dev, domain: dev.shared, users: 1}
-	if err := q.build(streamproto.Credits(c.terms.Window)); err != nil {
+	if err := q.build(l.Sizes().Credits); err != nil {
 		q.close()
 		return nil, err
 	}
@@ -41,34 +49,45 @@ func (q *queues) build(credits int) (err error) {
 			return err
 		}
 	}
-	// A credit can stand for a Write and its notice, and as many Reads may come besides.
-	q.maxSends = min(3*credits, q.device.Limits().MaxSends)
+	// A credit can stand for a Write and its notice, and a few requests await their completion.
+	q.maxSends = min(2*credits+streamproto.FirstCredits, q.device.Limits().MaxSends)
 	if q.cq, err = q.device.NewCQ(q.maxSends + credits); err != nil {
 		return err
 	}
 	if q.qp, err = q.domain.pd.NewQP(verbs.QPConfig{SendCQ: q.cq, RecvCQ: q.cq, MaxSends: q.maxSends, MaxRecvs: credits}); err != nil {
 		return err
 	}
-	q.slots = pool.Get(credits * streamproto.FrameSize)
-	if q.slotSpan, err = q.domain.span(q.slots, streamproto.FrameSize); err != nil {
-		return err
+	return q.addReceives(streamproto.FirstCredits)
+}
+
+func (q *queues) addReceives(count int) error {
+	block := pool.Get(count * streamproto.FrameSize)
+	first, err := q.domain.span(block, streamproto.FrameSize)
+	q.slots = append(q.slots, slots{block, first})
+	for ; count > 0 && err == nil; count, q.receives = count-1, q.receives+1 {
+		_, err = q.qp.PostRecv(q.receive(uint64(q.receives)))
 	}
-	for id := range uint64(credits) {
-		if _, err := q.qp.PostRecv(q.receive(id)); err != nil {
-			return err
-		}
-	}
-	return nil
+	return err
 }
 
 // capacity is at least how many completions the CQ holds.
 func (q *queues) capacity() int { return 2 * q.maxSends }
 
-func (q *queues) slot(id uint64) []byte { return q.slots.Bytes[id*streamproto.FrameSize:] }
+// locate returns the buffers that a receive is among, and where.
+func (q *queues) locate(id uint64) (s *slots, offset uint64) {
+	s = &q.slots[bits.Len64(id/streamproto.FirstCredits)]
+	return s, id * streamproto.FrameSize & uint64(len(s.block.Bytes)-1)
+}
+
+func (q *queues) slot(id uint64) []byte {
+	s, offset := q.locate(id)
+	return s.block.Bytes[offset:]
+}
 
 func (q *queues) receive(id uint64) verbs.RecvWR {
-	span := q.slotSpan
-	span.Addr += id * streamproto.FrameSize
+	s, offset := q.locate(id)
+	span := s.first
+	span.Addr += offset
 	return verbs.RecvWR{ID: id, Local: span}
 }
 
@@ -81,7 +100,9 @@ func (q *queues) close() {
 		q.device.links.Delete(q.cq)
 		_ = q.cq.Close()
 	}
-	q.slots.Release()
+	for _, s := range q.slots {
+		s.block.Release()
+	}
 	q.release()
 }
 

@@ -12,6 +12,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/rdma"
@@ -20,6 +21,9 @@ import (
 
 // tokenSize is the length of what a dialler shows the connection manager's listener.
 const tokenSize = 16
+
+// managerTimeout bounds a connection through the connection manager.
+const managerTimeout = 5 * time.Second
 
 // needsManager reports whether a device cannot connect from endpoints alone.
 var needsManager = func(info verbs.Info) bool { return strings.HasPrefix(info.Description, "iWARP") }
@@ -133,16 +137,25 @@ func (l *link) Connect(answer []byte) {
 }
 
 func (l *link) connect(peer verbs.Endpoint) (err error) {
-	if peer.Addr, err = paths.Vet(l.conn.control.tcp, l.name, peer.Addr); err != nil {
+	if peer.Addr, err = paths.Vet(l.conn, l.name, peer.Addr); err != nil {
 		return err
 	}
 	peer.MTU = l.capMTU(peer.MTU)
-	return l.qp.Connect(peer, &verbs.ConnConfig{TrafficClass: l.conn.settings.TrafficClass})
+	return l.qp.Connect(peer, &verbs.ConnConfig{TrafficClass: l.conn.settings.TrafficClass, Timeout: l.timeout()})
+}
+
+// timeout leaves it to the stream to judge a silent peer, which may only be stopped.
+// A NIC answers for a stopped program, and would never resend without a timeout.
+func (l *link) timeout() time.Duration {
+	if l.software {
+		return verbs.Forever
+	}
+	return 0
 }
 
 // managing returns a context that ends with the link, or when its time is up.
 func (l *link) managing() (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithTimeout(context.Background(), l.conn.settings.HandshakeTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), managerTimeout)
 	go func() {
 		defer cancel()
 		select {
@@ -154,7 +167,7 @@ func (l *link) managing() (context.Context, context.CancelFunc) {
 }
 
 func (l *link) managedConfig(token []byte) *verbs.ConnConfig {
-	return &verbs.ConnConfig{PrivateData: token, MTU: l.conn.settings.MTU, TrafficClass: l.conn.settings.TrafficClass}
+	return &verbs.ConnConfig{PrivateData: token, MTU: l.conn.settings.MTU, TrafficClass: l.conn.settings.TrafficClass, Timeout: l.timeout()}
 }
 
 func (l *link) dialManaged(address string) error {

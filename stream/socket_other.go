@@ -2,15 +2,15 @@
 
 package stream
 
-import (
-	"net"
-	"time"
-)
+import "net"
 
-// socket leaves every write to a goroutine.
+// socket leaves every write to a goroutine, and what has been written to the system.
 type socket struct{}
 
 func (socket) tryWrite(*net.TCPConn, [][]byte) int { return 0 }
+func (socket) allSent(*net.TCPConn) bool           { return true }
 
-// unanswered leaves it to the system to give up on output.
-func unanswered(*net.TCPConn) (pending bool, silence time.Duration) { return false, 0 }
+func awaitSent(*net.TCPConn) error         { return nil }
+func tuneForLoss(*net.TCPConn)             {}
+func retransmitEagerly(*net.TCPConn, bool) {}
+func readTCPState(*net.TCPConn) tcpState   { return tcpState{} }

@@ -35,32 +35,33 @@ type spinner struct {
 	skip   int // waits to come that will not spin
 }
 
-// wait is CQ.Wait. One goroutine calls it at a time.
-func (s *spinner) wait(ctx context.Context, cq *verbs.CQ, limit time.Duration, out []verbs.Completion) (int, error) {
+// wait is CQ.Wait, but its spin also ends once sending, if not nil, has sent all
+// that it holds. One goroutine calls it at a time.
+func (s *spinner) wait(ctx context.Context, cq *verbs.CQ, sending *verbs.QP, limit time.Duration, out []verbs.Completion) (int, error) {
 	waiters.Add(1)
 	defer waiters.Add(-1)
 	if s.skip > 0 {
 		s.skip--
 	} else if limit > 0 {
-		if n, err := s.spin(ctx, cq, limit, out); n > 0 || err != nil {
+		if n, over, err := s.spin(ctx, cq, sending, limit, out); over {
 			return n, err
 		}
 	}
 	return cq.Wait(ctx, out)
 }
 
-func (s *spinner) spin(ctx context.Context, cq *verbs.CQ, limit time.Duration, out []verbs.Completion) (int, error) {
+func (s *spinner) spin(ctx context.Context, cq *verbs.CQ, sending *verbs.QP, limit time.Duration, out []verbs.Completion) (n int, over bool, err error) {
 	defer spinners.Add(-1)
 	if spinners.Add(1) > maxSpinners {
-		return 0, nil
+		return 0, false, nil
 	}
 	for end := now().Add(limit); now() < end; {
-		if n, err := cq.Poll(out); n > 0 || err != nil {
+		if n, err := cq.Poll(out); n > 0 || err != nil || sending != nil && sending.Push() {
 			s.misses = 0
-			return n, err
+			return n, true, err
 		}
 		if err := ctx.Err(); err != nil {
-			return 0, err
+			return 0, true, err
 		}
 		if waiters.Load() > maxSpinners+1 {
 			runtime.Gosched() // the poll may have woken one of them, behind us on this processor
@@ -69,5 +70,5 @@ func (s *spinner) spin(ctx context.Context, cq *verbs.CQ, limit time.Duration, o
 	if s.misses++; s.misses > forgivenMisses {
 		s.skip = 1 << min(s.misses-forgivenMisses, maxPenalty)
 	}
-	return 0, nil
+	return 0, false, nil
 }

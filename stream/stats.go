@@ -12,7 +12,7 @@ type Stats struct {
 	PathErr error
 	// Encrypted reports whether the stream has a key. That covers every path.
 	Encrypted bool
-	// Window is the one that the two ends agreed.
+	// Window is the largest that the two ends agreed to.
 	Window int
 	// QP describes the queue pair in force. It is zero when there is none.
 	QP verbs.QPStats
@@ -22,9 +22,12 @@ type Stats struct {
 	BytesResent   uint64 // sent again after a change of path or damage
 	BytesByTCP    uint64 // sent by TCP, for the first time or again
 
-	// Sends, Writes and Reads count not calls, but the chunks sent by RDMA in each
-	// way: in a Send, by a Write and a notice, and by a descriptor that the peer Reads.
-	Sends, Writes, Reads uint64
+	// Sends and Writes count not calls, but the chunks sent by RDMA in each way: in
+	// a Send, and by a Write and a notice.
+	Sends, Writes uint64
+	// Deprecated: Reads is always zero. Data that waits for the peer to Read it
+	// would be lost if its sender exited.
+	Reads uint64
 	// CreditStalls is how often data had to wait for the peer to grant room.
 	CreditStalls uint64
 	// Damaged is how often what arrived failed its check and was dropped.
@@ -42,7 +45,7 @@ func (c *Conn) Stats() Stats {
 	s := Stats{
 		Path: c.session.Path(), PathErr: c.session.PathErr(), Encrypted: c.terms.Encrypted(), Window: c.terms.Window,
 		BytesSent: n.BytesSent, BytesReceived: n.BytesReceived, BytesResent: n.BytesResent, BytesByTCP: n.BytesByTCP,
-		Sends: n.Sends, Writes: n.Writes, Reads: n.Reads,
+		Sends: n.Sends, Writes: n.Writes,
 		CreditStalls: n.CreditStalls, Damaged: n.Damaged, Failovers: n.Failovers, Returns: n.Returns,
 	}
 	if s.Path == "" && !c.terms.NoFallback {

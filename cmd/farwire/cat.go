@@ -73,7 +73,7 @@ func addStreamFlags(cmd *cobra.Command) *streamFlags {
 	f, flags := &streamFlags{device: cli.AddDeviceFlags(cmd, ""), window: 2 << 20}, cmd.Flags()
 	cmd.PersistentFlags().Lookup("device").Usage = "`name` of the device to prefer, or tcp (default: the best) [$FARWIRE_DEVICE]"
 	flags.BoolVar(&f.noFallback, "no-fallback", false, "never carry data by TCP")
-	flags.Var(&f.window, "window", "the most data in flight, 64KiB to 16MiB; raise it at both ends of a long path")
+	flags.Var(&f.window, "window", "the largest window, 64KiB to 16MiB; raise it at both ends of a long path")
 	flags.DurationVar(&f.keepAlive, "keepalive", 30*time.Second, "fail when the peer's host has been silent for this long")
 	flags.BoolVarP(&f.verbose, "verbose", "v", false, "log each attempt at a path, and each stream's totals")
 	return f

@@ -6,7 +6,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"io"
-	"net"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -99,75 +98,12 @@ func TestStreamCommandsRefuseWrongUsage(t *testing.T) {
 		"cat --listen --window 1k 127.0.0.1:0": "Window",
 		"cat --key-file /no/key 127.0.0.1:1":   "keygen",
 		"proxy --listen tcp://127.0.0.1:0":     "stream://HOST:PORT",
-		"proxy --listen tcp://127.0.0.1:0 --connect stream://127.0.0.1:1 --key-file /no/key": "keygen",
+		"proxy --listen tcp://127.0.0.1:0 --connect stream://127.0.0.1:1 --key-file /no/key":             "keygen",
+		"proxy --listen tcp://127.0.0.1:0 --connect stream://127.0.0.1:1 --accept-tcp":                   "plain TCP clients already",
+		"proxy --listen stream://127.0.0.1:0 --connect tcp://127.0.0.1:1 --accept-tcp --key-file /a/key": "with a key",
 	} {
 		if _, stderr := runFarwire(t, 2, strings.Fields(args)...); !strings.Contains(stderr, words) {
 			t.Errorf("%s: %q lacks %q", args, stderr, words)
-		}
-	}
-}
-
-func TestProxiesPassOnDataEndsAndFailures(t *testing.T) {
-	backend, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-	mustWork(t, err)
-	defer backend.Close()
-	far := farwireCommand(t, "proxy", "--listen", "stream://127.0.0.1:0", "--connect", "tcp://"+backend.Addr().String())
-	across, _ := startListening(t, far)
-	near, _ := startListening(t, farwireCommand(t, "proxy", "--listen", "tcp://127.0.0.1:0", "--connect", "stream://"+across))
-	connect := func() (client, server *net.TCPConn) {
-		conn, err := net.Dial("tcp", near)
-		mustWork(t, err)
-		server, err = backend.AcceptTCP()
-		mustWork(t, err)
-		t.Cleanup(func() { conn.Close(); server.Close() })
-		return conn.(*net.TCPConn), server
-	}
-
-	client, server := connect()
-	for _, way := range [][2]*net.TCPConn{{client, server}, {server, client}} {
-		data := randomBytes(5 << 20)
-		go func() { _, _ = way[0].Write(data); _ = way[0].CloseWrite() }()
-		if got, err := io.ReadAll(way[1]); err != nil || !bytes.Equal(got, data) {
-			t.Fatalf("got %d bytes: %v", len(got), err)
-		}
-	}
-	wantReset := func(what string, conn *net.TCPConn) {
-		if _, err := io.ReadAll(conn); err == nil {
-			t.Errorf("%s came out as an end of file", what)
-		}
-	}
-	client, server = connect()
-	reset(server)
-	wantReset("the server's reset", client)
-
-	client, server = connect()
-	_, err = client.Write([]byte{0})
-	mustWork(t, err)
-	_, err = server.Read(make([]byte, 1)) // both proxies are now copying
-	mustWork(t, errors.Join(err, far.Process.Kill()))
-	wantReset("the death of the peer's proxy", client)
-	wantReset("the death of its own proxy", server)
-}
-
-// The proxy is writing to the server when that resets, so either of its two copies may hear of it.
-func TestProxyPassesOnAResetThatItsWriteMet(t *testing.T) {
-	backend, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-	mustWork(t, err)
-	defer backend.Close()
-	across, log := startListening(t, farwireCommand(t, "proxy", "--listen", "stream://127.0.0.1:0", "--connect", "tcp://"+backend.Addr().String()))
-	go func() { _, _ = io.Copy(io.Discard, log) }()
-	for range 30 {
-		client, err := stream.Dial(t.Context(), across)
-		mustWork(t, err)
-		server, err := backend.AcceptTCP()
-		mustWork(t, err)
-		go func() { _, _ = client.ReadFrom(rand.Reader) }()
-		_, err = io.CopyN(io.Discard, server, 300_000)
-		mustWork(t, err)
-		reset(server)
-		_, err = io.ReadAll(client)
-		if client.Abort(); !errors.Is(err, stream.ErrCut) {
-			t.Fatalf("a reset came out as %v", err)
 		}
 	}
 }

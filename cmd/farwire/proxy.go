@@ -4,11 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"io"
 	"net"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -19,12 +17,7 @@ import (
 
 func init() { register(newProxyCommand) }
 
-const (
-	proxyDialTimeout = 10 * time.Second
-	proxyAcceptPause = 100 * time.Millisecond
-	// proxyPatience is how long one direction waits to learn how the other ends.
-	proxyPatience = time.Second
-)
+const proxyAcceptPause = 100 * time.Millisecond
 
 func newProxyCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -34,8 +27,9 @@ func newProxyCommand() *cobra.Command {
 One address is tcp://HOST:PORT and the other stream://HOST:PORT, so a pair of
 proxies is TCP in, a stream across, and TCP out.
 
-A half-close is passed on as such, and a failure as a reset. SIGUSR1 drains every
-stream to TCP, for servicing a NIC, and SIGUSR2 lets them return.`,
+A half-close is passed on as such, and a failure as a reset, after the data that came
+before it. With --accept-tcp, a stream:// address takes plain TCP clients too. SIGUSR1
+drains every stream to TCP, for servicing a NIC, and SIGUSR2 lets them return.`,
 		Example: `  farwire proxy --listen stream://10.0.0.2:7000 --connect tcp://127.0.0.1:6379    # beside the server
   farwire proxy --listen tcp://127.0.0.1:6379 --connect stream://10.0.0.2:7000    # beside the client`,
 		Args: cobra.NoArgs,
@@ -43,6 +37,9 @@ stream to TCP, for servicing a NIC, and SIGUSR2 lets them return.`,
 	flags := addStreamFlags(cmd)
 	listen := cmd.Flags().String("listen", "", "`address` to accept connections at")
 	connect := cmd.Flags().String("connect", "", "`address` to pass them on to")
+	acceptTCP := cmd.Flags().Bool("accept-tcp", false, "take plain TCP clients too at a stream:// address; not with a key")
+	memory := cli.Size(stream.DefaultMemoryBudget)
+	cmd.Flags().Var(&memory, "memory", "how much the windows of all streams together may grow by")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		fromScheme, from, _ := strings.Cut(*listen, "://")
 		toScheme, to, _ := strings.Cut(*connect, "://")
@@ -50,11 +47,16 @@ stream to TCP, for servicing a NIC, and SIGUSR2 lets them return.`,
 			return cli.Usagef("--listen is %q and --connect is %q; want tcp://HOST:PORT for one and stream://HOST:PORT for the other",
 				*listen, *connect)
 		}
+		if *acceptTCP && fromScheme != "stream" {
+			return cli.Usagef("--accept-tcp is for --listen stream://HOST:PORT; %q takes plain TCP clients already", *listen)
+		}
+		stream.SetMemoryBudget(int64(memory))
 		config, err := flags.config(cmd)
+		config.AcceptTCP = *acceptTCP
 		if err = cmp.Or(err, checkStreamAddress(from), checkStreamAddress(to), blameSettings(config.Check())); err != nil {
 			return err
 		}
-		p := proxy{config: config, to: to}
+		p := proxy{config: config, to: to, toStream: toScheme == "stream"}
 		var listener net.Listener
 		if fromScheme == "stream" {
 			listener, err = config.Listen(from)
@@ -73,8 +75,9 @@ stream to TCP, for servicing a NIC, and SIGUSR2 lets them return.`,
 }
 
 type proxy struct {
-	config stream.Config
-	to     string
+	config   stream.Config
+	to       string
+	toStream bool
 }
 
 func (p *proxy) serve(ctx context.Context, listener net.Listener) {
@@ -99,94 +102,35 @@ func (p *proxy) serve(ctx context.Context, listener net.Listener) {
 	}
 }
 
+// pass dials for as long as TCP and the stream's handshake allow, as the client itself would.
 func (p *proxy) pass(ctx context.Context, accepted net.Conn) error {
-	dialling, cancel := context.WithTimeout(ctx, proxyDialTimeout)
-	defer cancel()
-	if tcp, ok := accepted.(*net.TCPConn); ok {
-		conn, err := p.config.Dial(dialling, p.to)
-		if err != nil {
-			reset(tcp)
-			return err
-		}
-		return p.join(ctx, conn, tcp)
+	from, finish := p.adopt(ctx, accepted)
+	defer finish()
+	dial := new(net.Dialer).DialContext
+	if p.toStream {
+		dial = (&stream.Dialer{Config: p.config}).DialContext
 	}
-	conn := accepted.(*stream.Conn)
-	tcp, err := new(net.Dialer).DialContext(dialling, "tcp", p.to)
+	dialled, err := dial(ctx, "tcp", p.to)
 	if err != nil {
-		conn.Abort()
+		from.Abort()
 		return err
 	}
-	return p.join(ctx, conn, tcp.(*net.TCPConn))
+	to, finish := p.adopt(ctx, dialled)
+	defer finish()
+	// The stream goes first, since closing it can still fail, and the program must then hear of that.
+	if p.toStream {
+		return relayEnds(to, from)
+	}
+	return relayEnds(from, to)
 }
 
-func (p *proxy) join(ctx context.Context, conn *stream.Conn, tcp *net.TCPConn) error {
-	defer logEnd(p.config.Logger, conn)
-	abort := func() { reset(tcp); conn.Abort() }
-	defer context.AfterFunc(ctx, abort)()
-	// Until the orderly end, even this process's death must give the program a reset.
-	_ = tcp.SetLinger(0)
-	program := &programSocket{tcp: tcp, writing: make(chan struct{}, 1)}
-	sent := sendAll(conn, program)
-	_, err := conn.WriteTo(program)
-	var patience <-chan time.Time
-	switch {
-	case err == nil:
-		_ = tcp.CloseWrite() // a failure shows in the read of the same socket
-	case errors.Is(err, stream.ErrCut) || errors.Is(err, net.ErrClosed):
-		abort()
-		return cmp.Or(sent.cause(), err)
-	default:
-		// The program has stopped reading, perhaps after an answer that is still to go.
-		patience = time.After(proxyPatience)
+// adopt makes an end of conn, which is aborted if ctx ends before finish is called.
+func (p *proxy) adopt(ctx context.Context, conn net.Conn) (end proxyEnd, finish func()) {
+	if s, ok := conn.(*stream.Conn); ok {
+		stop := context.AfterFunc(ctx, s.Abort)
+		return s, func() { stop(); logEnd(p.config.Logger, s) }
 	}
-	select {
-	case <-sent.done:
-		err = sent.cause()
-	case <-conn.Done():
-		err = conn.Err()
-	case <-patience:
-	}
-	if err != nil && (conn.Err() != nil || !errors.Is(err, stream.ErrCut)) {
-		abort()
-		return err
-	}
-	if err := conn.Close(); conn.Err() != nil {
-		abort()
-		return err
-	}
-	return errors.Join(tcp.SetLinger(-1), tcp.Close())
+	end = newTCPEnd(ctx, conn.(tcpSocket))
+	stop := context.AfterFunc(ctx, end.Abort)
+	return end, func() { stop() }
 }
-
-// programSocket shows a reset to its reader even if its writer met it first. The
-// kernel reports a reset once, and after that a read gives an end of file.
-type programSocket struct {
-	tcp     *net.TCPConn
-	writing chan struct{} // a lock for a Write and for reset, which Read can give up on
-	reset   error
-}
-
-func (s *programSocket) Write(p []byte) (int, error) {
-	s.writing <- struct{}{}
-	defer func() { <-s.writing }()
-	n, err := s.tcp.Write(p)
-	if errors.Is(err, syscall.ECONNRESET) { // after a true end of file it is EPIPE
-		s.reset = err
-	}
-	return n, err
-}
-
-func (s *programSocket) Read(p []byte) (int, error) {
-	n, err := s.tcp.Read(p)
-	if !errors.Is(err, io.EOF) {
-		return n, err
-	}
-	select {
-	case s.writing <- struct{}{}:
-		defer func() { <-s.writing }()
-		return n, cmp.Or(s.reset, err)
-	case <-time.After(proxyPatience): // a Write that is still blocked has met no reset
-		return n, err
-	}
-}
-
-func reset(tcp *net.TCPConn) { _, _ = tcp.SetLinger(0), tcp.Close() }

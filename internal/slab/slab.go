@@ -16,8 +16,8 @@ const (
 	// MaxBlock is the largest block. The sizes are the powers of two from 512.
 	MaxBlock = 1 << maxShift
 	// Spare is the capacity of a block beyond its length: room for an
-	// authentication tag, rounded up to a cache line.
-	Spare = 64
+	// authentication tag or a frame's header, rounded up to cache lines.
+	Spare = 128
 
 	minSlab, maxSlab = 128 << 10, 1 << 20
 	blocksWanted     = 32

@@ -3,8 +3,8 @@ package streamproto
 import (
 	"fmt"
 	"math/bits"
-	"time"
 
+	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/slab"
 )
 
@@ -30,7 +30,10 @@ type control struct {
 	search uint   // ticks since that search began
 	lost   error  // why the connection is of no more use
 
-	grace time.Duration // for the link's first answer, if the connection timed out
+	giveUpAt             rdma.Time // after that loss, unless a link has answered
+	door                 uint16
+	doorOwed, doorWanted bool
+	poked                bool // since the last tick
 
 	down                                   *note
 	describe                               *note
@@ -46,9 +49,22 @@ type note struct {
 
 // tick repeats, ever more seldom, the request whose answer may be damaged too.
 func (c *control) tick() {
+	c.poked = false
 	if c.junk > 0 {
 		c.search++
 		c.lostOwed = c.lostOwed || c.search >= 4 && bits.OnesCount(c.search) == 1
+	}
+}
+
+func (c *control) forgetInput() {
+	c.body.block.Release()
+	c.body, c.filled, c.junk, c.search = piece{}, 0, 0, 0
+}
+
+// poke makes a peer whose program is busy look at its link now, and not at its next tick.
+func (s *Session) poke() {
+	if c := &s.control; !c.poked && s.Up() {
+		c.poked, c.pingOwed = true, true
 	}
 }
 
@@ -165,9 +181,8 @@ func (s *Session) handleControl(f *frame, body piece) {
 
 func (s *Session) handleControlSegment(f *frame, body piece) {
 	s.active = true
-	// Anything else is a repeat, or follows damage and will be repeated. While
-	// the link has segments under way, it brings this one too.
-	if f.offset != s.rx.received || s.link != nil && s.link.arriving.Len() > 0 {
+	// Anything else is a repeat, or follows damage and will be repeated.
+	if f.offset != s.rx.received {
 		body.block.Release()
 	} else if !s.deliver(f, body) {
 		s.controlDamaged()
@@ -183,29 +198,9 @@ func (s *Session) controlDamaged() {
 
 func (s *Session) startAgain() {
 	s.LinkFailed(fmt.Errorf("%w, by TCP", errDamaged))
-	s.tx.rewind()
+	s.tx.controlCursor = s.tx.segments.Head()
+	s.control.pingOwed = s.control.pingOwed || s.path.askedAt != 0
 	s.rx.urgent, s.active = true, true
-}
-
-// ControlLost reports that TCP has ended or failed. The driver no longer uses
-// ControlBuffer. A link that still answers carries the stream alone.
-func (s *Session) ControlLost(cause error) {
-	c := &s.control
-	c.body.block.Release()
-	c.body, c.junk = piece{}, 0
-	c.lost, s.active = fmt.Errorf("%w: %w", ErrCut, cause), true
-	if !s.Up() {
-		s.end(c.lost)
-		return
-	}
-	s.link.probeOwed, s.link.silence = true, 0
-}
-
-// ControlTimedOut is ControlLost for a connection that went silent. That does not show
-// that the peer has died, so the link gets most of what TCP has left of Patience.
-func (s *Session) ControlTimedOut(cause error) {
-	s.control.grace = s.config.Patience / 6
-	s.ControlLost(cause)
 }
 
 // Batch is output for the TCP connection.
@@ -245,7 +240,16 @@ func (s *Session) WantsControl() bool {
 		return c.bye != nil
 	}
 	return c.down != nil || c.describe != nil || c.lostOwed || c.pingOwed || c.pongOwed || c.inviting ||
-		!s.Up() && (s.rx.due() || !s.config.NoFallback && s.tx.unsent() != nil)
+		!s.Up() && s.rx.due() || s.controlSegment() != nil
+}
+
+// controlSegment returns the next segment for TCP, or nil. While a link is up and silent,
+// TCP takes a copy of all that waits, since the kernel of a stopped peer still receives.
+func (s *Session) controlSegment() *segment {
+	if s.config.NoFallback || s.Up() && s.link.silence < copyTicks+s.roundTripTicks(4) {
+		return nil
+	}
+	return s.tx.at(s.tx.controlCursor)
 }
 
 // PullControl fills an empty batch with the next bytes for TCP.
@@ -279,8 +283,8 @@ func (s *Session) pullFrame(b *Batch) {
 		f.kind, c.pongOwed = kindPong, false
 	case c.inviting:
 		f.kind, c.inviting = kindInvite, false
-	case !s.config.NoFallback && s.tx.unsent() != nil:
-		s.pullSegment(b, s.tx.unsent())
+	case s.controlSegment() != nil:
+		s.pullSegment(b, s.controlSegment())
 		return
 	}
 	s.stamp(&f)
@@ -295,7 +299,7 @@ func (s *Session) pullNote(b *Batch, n *note) {
 }
 
 func (s *Session) pullSegment(b *Batch, g *segment) {
-	f := s.take(g, kindData)
+	f := s.take(g, kindData, &s.tx.controlCursor)
 	s.stamp(&f)
 	b.keep(s.config.out.put(b.headers, &f))
 	s.Counters.BytesByTCP += uint64(g.length)

@@ -2,6 +2,7 @@ package streamproto
 
 import (
 	"errors"
+	"fmt"
 	"net"
 
 	"github.com/farwire/farwire/internal/rdma"
@@ -16,6 +17,8 @@ var (
 
 	errShutDown  = rdma.Errorf(net.ErrClosed, "the stream is closed for writing")
 	errClosed    = errors.New("the stream is closed")
+	errAborted   = fmt.Errorf("%w: this end aborted it", ErrCut)
+	errRejoining = errors.New("the TCP connection was lost")
 	errDrained   = errors.New("drained to TCP")
 	errDamaged   = errors.New("data was damaged on the way")
 	errOutOfStep = errors.New("a frame went missing")

@@ -16,12 +16,18 @@ type fakeLink struct {
 	jobs     []func()
 	posted   []*request // until they complete
 	executed int        // how many of those have taken effect
-	received [][]byte
+	received []message
+	receives int
 	regions  []*Region
-	writable []bool
 	closed   bool
 	broken   bool // something that it sent was dropped, so nothing follows
 	failure  error
+}
+
+// message is what a receive holds: a frame, or else where one lies in the ring.
+type message struct {
+	frame []byte
+	at    uint32
 }
 
 type request struct {
@@ -30,18 +36,19 @@ type request struct {
 	data   []byte
 	posted []byte // what data held at the post
 	remote Remote
+	at     uint32
 
 	signaled bool
 }
 
 func (e *end) Offer(int) Link {
-	l := &fakeLink{owner: e}
+	l := &fakeLink{owner: e, receives: FirstCredits}
 	e.fake, l.jobs = l, []func(){func() { e.LinkDescribed([]byte{byte(e.path.epoch)}) }}
 	return l
 }
 
 func (e *end) Answer(offer []byte) Link {
-	l := &fakeLink{owner: e}
+	l := &fakeLink{owner: e, receives: FirstCredits}
 	if theirs := e.peer.fake; theirs != nil && bytes.Equal(offer, []byte{byte(e.peer.path.epoch)}) {
 		l.peer, theirs.peer = theirs, l
 	}
@@ -51,8 +58,16 @@ func (e *end) Answer(offer []byte) Link {
 
 func (l *fakeLink) Connect([]byte) { l.jobs = append(l.jobs, l.owner.LinkConnected) }
 func (l *fakeLink) Name() string   { return "fake" }
-func (l *fakeLink) Sizes() Sizes   { return Sizes{Fetch: 8 << 10, Segment: maxSegment} }
-func (l *fakeLink) Ready() bool    { return len(l.posted)+3 <= 20 }
+func (l *fakeLink) Ready() bool    { return len(l.posted)+3 <= fakeSends }
+func (l *fakeLink) AddReceives()   { l.receives *= 2 }
+func (l *fakeLink) Sent() bool     { return l.executed == len(l.posted) }
+
+const fakeSends = 40
+
+// Sizes has the two directions announce their Writes in different ways.
+func (l *fakeLink) Sizes() Sizes {
+	return Sizes{Segment: maxSegment, Credits: 64, Trailers: l.owner.config.Dialer}
+}
 
 func (l *fakeLink) Flush(settle bool) {
 	if settle {
@@ -62,33 +77,37 @@ func (l *fakeLink) Flush(settle bool) {
 
 func (l *fakeLink) Send(b *slab.Block, n int)            { l.post('s', b, n, Remote{}) }
 func (l *fakeLink) Write(b *slab.Block, n int, r Remote) { l.post('w', b, n, r) }
-func (l *fakeLink) Read(b *slab.Block, n int, r Remote)  { l.post('r', b, n, r) }
+
+func (l *fakeLink) WriteFrame(b *slab.Block, n int, r Remote, at uint32) {
+	l.post('f', b, n, r)
+	l.posted[len(l.posted)-1].at = at
+}
 
 func (l *fakeLink) post(op byte, b *slab.Block, n int, r Remote) {
-	if l.closed || len(l.posted) == 20 || op == 's' && n > FrameSize {
+	if l.closed || len(l.posted) == fakeSends || op == 's' && n > FrameSize {
 		l.owner.world.fatalf("posted %c of %d bytes behind %d, closed: %v", op, n, len(l.posted), l.closed)
 	}
-	l.posted = append(l.posted, &request{op, b, b.Bytes[:n], slices.Clone(b.Bytes[:n]), r, op == 'r'})
+	l.posted = append(l.posted, &request{op, b, b.Bytes[:n], slices.Clone(b.Bytes[:n]), r, 0, false})
 }
 
 var spareRegions [][]byte
 
-func (l *fakeLink) Expose(size int, writable bool) (*Region, error) {
+func (l *fakeLink) Expose(size int) (*Region, error) {
 	if l.owner.noMemory {
 		return nil, errFake
 	}
 	if len(spareRegions) == 0 {
-		spareRegions = append(spareRegions, make([]byte, 2*maxSegment))
+		spareRegions = append(spareRegions, make([]byte, ringBytes(testWindow)))
 	}
 	memory := spareRegions[len(spareRegions)-1]
 	spareRegions = spareRegions[:len(spareRegions)-1]
 	r := &Region{Bytes: memory[:size], Remote: Remote{Key: uint32(len(l.regions))}}
 	r.Close = func() {
-		clear(r.Bytes[:MinWindow])
+		clear(r.Bytes[:min(len(r.Bytes), testWindow)])
 		spareRegions, r.Bytes = append(spareRegions, memory), nil
 		l.owner.world.regions--
 	}
-	l.regions, l.writable = append(l.regions, r), append(l.writable, writable)
+	l.regions = append(l.regions, r)
 	l.owner.world.regions++
 	return r, nil
 }
@@ -118,28 +137,26 @@ func (e *end) execute() bool {
 		return false
 	}
 	r := l.posted[l.executed]
-	if l.broken = l.broken || e.mute || r.op == 'r' && e.peer.mute; l.broken || l.peer == nil || l.peer.closed {
+	if l.broken = l.broken || e.mute; l.broken || l.peer == nil || l.peer.closed {
 		return false
 	}
 	l.executed++
+	if r.op != 'w' && len(l.peer.received) >= l.peer.receives {
+		w.fatalf("a frame found no receive")
+	}
 	if r.op == 's' {
-		if len(l.peer.received) >= Credits(e.config.Window) {
-			w.fatalf("a Send found no receive")
-		}
-		l.peer.received = append(l.peer.received, slices.Clone(r.data))
-		w.damage(l.peer.received[len(l.peer.received)-1], w.linkDamage)
+		l.peer.received = append(l.peer.received, message{frame: slices.Clone(r.data)})
+		w.damage(l.peer.received[len(l.peer.received)-1].frame, w.linkDamage)
 		return true
 	}
 	region := l.peer.regions[r.remote.Key].Bytes
-	if region == nil || l.peer.writable[r.remote.Key] != (r.op == 'w') {
-		w.fatalf("a %c named a region that it may not use", r.op)
+	if region == nil || int(r.remote.Addr)+len(r.data) > len(region) {
+		w.fatalf("a Write named memory that it may not use")
 	}
-	to, from := region[r.remote.Addr:][:len(r.data):len(r.data)], r.data
-	if r.op == 'r' {
-		to, from = from, to
+	w.damage(region[r.remote.Addr:][:copy(region[r.remote.Addr:], r.data)], w.linkDamage)
+	if r.op == 'f' {
+		l.peer.received = append(l.peer.received, message{at: r.at})
 	}
-	copy(to, from)
-	w.damage(to, w.linkDamage)
 	return true
 }
 
@@ -155,16 +172,17 @@ func (e *end) complete() bool {
 		(len(l.received) == 0 || e.world.random.IntN(2) == 0):
 		r := l.posted[0]
 		l.posted, l.executed = l.posted[1:], l.executed-1
-		if r.op != 'r' && !bytes.Equal(r.data, r.posted) {
+		if !bytes.Equal(r.data, r.posted) {
 			e.world.fatalf("a buffer changed while the device held it")
 		}
-		if r.block.Release(); r.op == 'r' {
-			e.LinkRead()
-		}
+		r.block.Release()
 	case len(l.received) > 0:
-		message := l.received[0]
-		l.received = l.received[1:]
-		e.LinkFrame(message)
+		m := l.received[0]
+		if l.received = l.received[1:]; m.frame != nil {
+			e.LinkFrame(m.frame)
+		} else {
+			e.LinkTrailer(m.at)
+		}
 	default:
 		return false
 	}

@@ -14,15 +14,15 @@ const (
 	kindAck     kind = iota // only the fields that every frame has
 	kindData                // a segment, which follows the header
 	kindWritten             // a segment, which is in the receiver's ring at where
-	kindFetch               // a segment, to be Read from the sender's outbox at where
 	kindEnd                 // the end of the stream; it takes one offset
 	kindBye                 // the sender has gone
 
 	// On a link only.
-	kindRingWanted // the sender has something to Write
-	kindRing       // the sender's ring has the address offset and the key where
+	kindRingWanted // the sender has something to Write, and has done with any ring that it had
+	kindRing       // the sender's ring has the size length, the address offset and the key where
 	kindRingDone   // the sender will Write no more to that ring
-	kindOutbox     // the sender's outbox has the address offset and the key where
+	kindCredits    // the sender now has where receives
+	kindDoor       // the dialler has lost TCP; or the listener waits for it at the port where
 
 	// On the control connection only. The first three name a link's epoch in offset.
 	kindOffer  // the payload describes the dialler's end of a new link
@@ -35,16 +35,20 @@ const (
 )
 
 const (
-	flagLink    = 1 << iota // the frame travels on a link
-	flagAnswer              // the sender waits to hear that it arrived
-	flagRefused             // kindDown: this type of link will never work
-	flagClean               // kindBye: the stream ends at offset
+	flagLink      = 1 << iota // the frame travels on a link
+	flagAnswer                // the sender waits to hear that it arrived
+	flagRefused               // kindDown: this type of link will never work
+	flagClean                 // kindBye: the stream ends at offset
+	flagStarved               // the frame took the last credit that data may use
+	flagHungry                // the sender waits for room
+	flagYield                 // changes each time that the sender gives up its window
+	flagYieldSeen             // the peer's flagYield, as last heard
 )
 
 // Sizes on the wire.
 const (
 	clearSize  = 12 // the mark and the serial number
-	fieldsSize = 40
+	fieldsSize = 44
 	crcSize    = 4
 	tagSize    = 16
 	plainSize  = clearSize + fieldsSize + crcSize
@@ -67,6 +71,7 @@ type frame struct {
 	offset uint64
 	ack    uint64 // everything before this has arrived intact
 	limit  uint64 // the peer may send data up to here
+	window uint32 // how far that is ahead of the reader
 	where  uint32
 	crc    uint32        // of the segment or payload, in the clear
 	tag    [tagSize]byte // its authentication tag, with a key
@@ -102,8 +107,9 @@ func (c *codec) put(b []byte, f *frame) int {
 	be.PutUint64(fields[8:], f.offset)
 	be.PutUint64(fields[16:], f.ack)
 	be.PutUint64(fields[24:], f.limit)
-	be.PutUint32(fields[32:], f.where)
-	be.PutUint32(fields[36:], f.crc)
+	be.PutUint32(fields[32:], f.window)
+	be.PutUint32(fields[36:], f.where)
+	be.PutUint32(fields[40:], f.crc)
 	const end = clearSize + fieldsSize
 	if c.sealer == nil {
 		be.PutUint32(b[end:], crc32c.Sum(b[:end]))
@@ -133,7 +139,8 @@ func (c *codec) get(b []byte, f *frame) bool {
 	*f = frame{
 		serial: serial, kind: kind(fields[0]), flags: fields[1], seen: be.Uint16(fields[2:]),
 		length: be.Uint32(fields[4:]), offset: be.Uint64(fields[8:]), ack: be.Uint64(fields[16:]),
-		limit: be.Uint64(fields[24:]), where: be.Uint32(fields[32:]), crc: be.Uint32(fields[36:]),
+		limit: be.Uint64(fields[24:]), window: be.Uint32(fields[32:]), where: be.Uint32(fields[36:]),
+		crc: be.Uint32(fields[40:]),
 	}
 	copy(f.tag[:], fields[fieldsSize:])
 	return true

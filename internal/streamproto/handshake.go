@@ -18,10 +18,10 @@ import (
 const (
 	// The line break makes a server of text protocols answer at once.
 	magic   = "FARWIRE\n"
-	version = 1
+	version = 2
 
 	termsSize = 24
-	// A hello is the terms and a Noise message, or as many zeros.
+	// A hello is the terms and a Noise message, or as many random bytes.
 	noiseSize = 48
 	helloSize = termsSize + noiseSize
 
@@ -35,6 +35,7 @@ const (
 	helloNoFallback
 	helloNoLinks
 	helloWrongKey
+	helloRejoin
 )
 
 // Wishes are what one end brings to a handshake.
@@ -43,6 +44,8 @@ type Wishes struct {
 	NoFallback bool   // data must not travel by TCP
 	NoLinks    bool   // data must travel by TCP
 	Key        []byte // 32 bytes, or nil
+	// Find returns the terms of a stream that this end has accepted, or nil.
+	Find func(ID) *Terms
 }
 
 // Terms are what a handshake settles.
@@ -51,7 +54,12 @@ type Terms struct {
 	Window     int
 	NoFallback bool
 	NoLinks    bool
-	out, in    codec
+	ID         ID
+	// Attempt is above zero if the connection is a new one for the stream with this ID.
+	Attempt uint64
+
+	secret  []byte
+	out, in codec
 }
 
 // Encrypted reports whether both ends proved that they hold the key.
@@ -69,7 +77,7 @@ func newHello(w Wishes, flags uint8) *hello {
 	copy(h[:], magic)
 	h[8] = version
 	binary.BigEndian.PutUint32(h[12:], uint32(w.Window))
-	rand.Read(h[16:20])
+	rand.Read(h[16:])
 	h.set(flags)
 	return h
 }
@@ -83,14 +91,21 @@ func (h *hello) has(flag uint8) bool { return h[9]&flag != 0 }
 func (h *hello) window() int         { return int(binary.BigEndian.Uint32(h[12:])) }
 func (h *hello) codec() codec        { return codec{mark: binary.BigEndian.Uint32(h[16:])} }
 
+// MayBeHello reports whether a connection that begins with these bytes could be a
+// stream, and whether they are enough to be sure.
+func MayBeHello(start []byte) (may, sure bool) {
+	may = bytes.HasPrefix([]byte(magic), start[:min(len(start), len(magic))])
+	return may, !may || len(start) >= len(magic)
+}
+
 // readHello judges each byte as it comes, so that a stranger is known at once.
 func readHello(r io.Reader, fromListener bool) (*hello, error) {
 	h := new(hello)
 	for have := 0; have < helloSize; {
 		n, err := r.Read(h[have:])
 		have += n
-		switch start := h[:min(have, len(magic))]; {
-		case !bytes.HasPrefix([]byte(magic), start):
+		switch may, _ := MayBeHello(h[:have]); {
+		case !may:
 			return nil, fmt.Errorf("%w: it began with %q", ErrProtocol, h[:min(have, 16)])
 		case have > len(magic) && h[8] != version:
 			return nil, fmt.Errorf("%w: it has version %d and this end has %d; upgrade the older", ErrVersion, h[8], version)
@@ -178,15 +193,20 @@ func Dial(peer io.ReadWriter, w Wishes) (*Terms, error) {
 		return nil, err
 	}
 	terms, err := agree(ours, theirs)
-	if err != nil || w.Key == nil {
-		return terms, err
-	}
-	_, out, in, err := state.ReadMessage(nil, theirs[termsSize:])
 	if err != nil {
-		return nil, errWrongKey
+		return nil, err
 	}
-	_, err = peer.Write(terms.useKeys(out, in, theirs))
-	return terms, err
+	if w.Key != nil {
+		_, out, in, err := state.ReadMessage(nil, theirs[termsSize:])
+		if err != nil {
+			return nil, errWrongKey
+		}
+		if _, err = peer.Write(terms.useKeys(out, in, theirs)); err != nil {
+			return nil, err
+		}
+	}
+	terms.identify(ours, theirs)
+	return terms, nil
 }
 
 // Accept makes the listener's side of the handshake. It answers any Farwire
@@ -196,6 +216,9 @@ func Accept(peer io.ReadWriter, w Wishes) (*Terms, error) {
 	theirs, err := readHello(peer, false)
 	if err != nil && !errors.Is(err, ErrVersion) {
 		return nil, err
+	}
+	if err == nil && theirs.has(helloRejoin) {
+		return acceptRejoin(peer, w, theirs)
 	}
 	var terms *Terms
 	var proof []byte
@@ -215,6 +238,7 @@ func Accept(peer io.ReadWriter, w Wishes) (*Terms, error) {
 	if subtle.ConstantTimeCompare(given, proof) != 1 {
 		return nil, errWrongKey
 	}
+	terms.identify(theirs, ours)
 	return terms, nil
 }
 

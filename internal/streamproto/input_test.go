@@ -48,7 +48,7 @@ func TestListenerRefusesStrangers(t *testing.T) {
 		"GET / HTTP/1.1\r\n":                   ErrProtocol,
 		hello[:30]:                             ErrProtocol,
 		hello[:13] + "\x02" + hello[14:]:       ErrProtocol,
-		magic + "\x02":                         ErrVersion,
+		magic + "\x01":                         ErrVersion,
 		hello + strings.Repeat("x", proofSize): rdma.ErrAuth, // a replay
 	} {
 		peer := &script{Reader: strings.NewReader(says)}
@@ -71,9 +71,9 @@ func TestKeysChangeWithTheGeneration(t *testing.T) {
 	}
 }
 
-// Version 1 is promised for good.
+// A change here needs a new version.
 func TestHeaderLayout(t *testing.T) {
-	f := frame{serial: 2, kind: kindWritten, flags: flagLink, seen: 3, length: 4, offset: 5, ack: 6, limit: 7, where: 8, crc: 9}
+	f := frame{serial: 2, kind: kindWritten, flags: flagLink, seen: 3, length: 4, offset: 5, ack: 6, limit: 7, window: 10, where: 8, crc: 9}
 	got := make([]byte, plainSize)
 	(&codec{mark: 1}).put(got, &f)
 	want, _ := binary.Append(nil, binary.BigEndian, struct {
@@ -83,9 +83,9 @@ func TestHeaderLayout(t *testing.T) {
 		Seen               uint16
 		Length             uint32
 		Offset, Ack, Limit uint64
-		Where, CRC         uint32
-	}{1, 2, 2, 1, 3, 4, 5, 6, 7, 8, 9})
-	if !bytes.HasPrefix(got, want) || len(got) != len(want)+4 || kindLost != 16 {
+		Window, Where, CRC uint32
+	}{1, 2, 2, 1, 3, 4, 5, 6, 7, 10, 8, 9})
+	if !bytes.HasPrefix(got, want) || len(got) != len(want)+4 || kindLost != 16 || version != 2 {
 		t.Errorf("got %x, want %x", got, want)
 	}
 }
@@ -93,8 +93,9 @@ func TestHeaderLayout(t *testing.T) {
 func FuzzHello(f *testing.F) {
 	f.Add(newHello(Wishes{Window: MinWindow}, 0)[:], false)
 	f.Add(newHello(Wishes{Window: MinWindow, Key: testKey}, helloListener)[:], true)
+	f.Add(newHello(Wishes{Window: MinWindow}, helloRejoin)[:], false)
 	f.Fuzz(func(t *testing.T, input []byte, keyed bool) {
-		wishes := Wishes{Window: MaxWindow}
+		wishes := Wishes{Window: MaxWindow, Find: func(ID) *Terms { return &Terms{secret: testKey} }}
 		if keyed {
 			wishes.Key = testKey
 		}
@@ -110,7 +111,7 @@ func FuzzHello(f *testing.F) {
 // and junk. Each frame is a line of small numbers, so that most of them matter.
 func FuzzFrames(f *testing.F) {
 	f.Add([]byte{1, byte(kindRingWanted), 0, 0, 0, 0, 0, 1, byte(kindWritten), 9, 0, 0, 0, 0, 1, byte(kindRingDone), 0, 0, 0, 0, 0})
-	f.Add([]byte{1, byte(kindFetch), 12, 0, 0, 0, 0, 0, byte(kindData), 3, 0, 1, 0, 0, 2, 0, 0, 0, 0, 0, 0})
+	f.Add([]byte{1, byte(kindRing), 17, 0, 0, 0, 0, 0, byte(kindData), 3, 0, 1, 0, 0, 2, 0, 0, 0, 0, 0, 0})
 	f.Add([]byte{0, byte(kindOffer), 1, 9, 0, 0, 0, 0, byte(kindEnd), 0, 0, 0, 0, 0, 1, byte(kindData), 1, 0, 0, 0, 0})
 	terms := agreeOn(Wishes{})
 	f.Fuzz(func(t *testing.T, input []byte) {
@@ -123,14 +124,17 @@ func FuzzFrames(f *testing.F) {
 			e.write()
 			f := frame{
 				serial: serial, kind: kind(input[1]), length: uint32(number(input[2])), offset: e.rx.received + number(input[3]),
-				ack: number(input[4]), limit: number(input[5]), where: uint32(number(input[6])), flags: input[0] &^ 3,
+				ack: number(input[4]), limit: number(input[5]), window: uint32(number(input[5])),
+				where: uint32(number(input[6])), flags: input[0] &^ 3,
 			}
 			message := make([]byte, plainSize+min(f.length, 400))
 			f.crc, _ = e.config.in.protect(message[plainSize:], message[plainSize:], forSegment, 0)
 			if input[0]&1 != 0 && e.link != nil && e.link.state >= linkProbing {
 				f.flags, f.seen = f.flags|flagLink, uint16(e.link.sent)
 				e.config.in.put(message, &f)
-				e.LinkFrame(message)
+				if e.LinkFrame(message); input[0]&2 != 0 && e.Up() {
+					e.LinkTrailer(f.where)
+				}
 			} else {
 				e.config.in.put(message, &f)
 				for message = message[input[0]&2:]; len(message) > 0; {
@@ -142,7 +146,7 @@ func FuzzFrames(f *testing.F) {
 			e.setUp()
 			e.Tick()
 			e.Flush()
-			if e.writeTCP(); e.Buffered() > MinWindow {
+			if e.writeTCP(); e.Buffered() > testWindow {
 				t.Fatalf("it holds %d bytes", e.Buffered())
 			}
 		}

@@ -2,13 +2,11 @@ package streamproto
 
 import (
 	"fmt"
-	"time"
 
-	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/slab"
 )
 
-// Link is one end of a reliable connected queue pair, with Credits receives of
+// Link is one end of a reliable connected queue pair, with FirstCredits receives of
 // FrameSize posted. What is posted happens in order. A link takes over one hold
 // on each block it is given, and releases it when the device has finished.
 // No method may call the session.
@@ -22,10 +20,15 @@ type Link interface {
 	Ready() bool
 	Send(block *slab.Block, length int)
 	Write(block *slab.Block, length int, to Remote)
-	// Read is followed by LinkRead.
-	Read(block *slab.Block, length int, from Remote)
-	// Expose returns new memory that this link's peer alone can Write, or Read.
-	Expose(size int, writable bool) (*Region, error)
+	// WriteFrame is a Write that ends in a frame, and takes a receive. The peer's
+	// driver passes at to LinkTrailer. It is used only if Sizes has Trailers.
+	WriteFrame(block *slab.Block, length int, to Remote, at uint32)
+	// Expose returns new memory that this link's peer alone can Write.
+	Expose(size int) (*Region, error)
+	// AddReceives doubles the number of receives.
+	AddReceives()
+	// Sent reports whether all that Flush started has left the process.
+	Sent() bool
 	// Flush starts what has been posted. A failure is reported by LinkFailed later.
 	// Unless it settles, the link may keep those requests until a later Flush does.
 	Flush(settle bool)
@@ -35,8 +38,9 @@ type Link interface {
 
 // Sizes suit a link's device.
 type Sizes struct {
-	Fetch   int // the shortest write that the receiver should Read
-	Segment int // the longest segment, at most 256 KiB
+	Segment  int  // the longest segment, at most 256 KiB
+	Credits  int  // the most receives: FirstCredits times a power of two
+	Trailers bool // WriteFrame is faster than a Write and a Send
 }
 
 // Remote is a place in the peer's memory.
@@ -54,8 +58,9 @@ type Region struct {
 	Close  func()
 }
 
-// Credits returns how many receives each end of a link posts.
-func Credits(window int) int { return max(16, window/(128<<10)) }
+// Each end of a link starts with FirstCredits receives, and doubles them up to MaxCredits
+// while the peer runs short.
+const FirstCredits, MaxCredits = 16, 256
 
 type linkState uint8
 
@@ -67,14 +72,13 @@ const (
 	linkUp
 )
 
-// sweepInterval is how long a ring or an outbox lies unused before it is freed.
-const sweepInterval = time.Second
-
 // Each completion wakes the sender, so one for each frame would double the wake-ups of
 // a conversation. Frames share one, unless a Write would keep too much memory meanwhile.
 const (
 	settleEvery = 8
 	settleBytes = 32 << 10
+	// eagerFrames is how many have one each after a Write has had to wait for the device.
+	eagerFrames = 32
 )
 
 // link is the protocol's state for one Link. An offset crosses it at most once.
@@ -85,28 +89,29 @@ type link struct {
 	serial uint64 // of the last frame; at first, of the peer's offer or answer
 
 	// Frames are counted each way, and the counts serve as credits.
-	receives       uint64
-	sent, peerSeen uint64
-	seen, toldSeen uint64
-	lastQuestion   uint64 // the count of the last frame with flagAnswer
-	answerOwed     bool
-	probeOwed      bool
-	unsettled      int  // frames since the last Flush that settled
-	settleOwed     bool // even if that takes a frame of its own
+	receives, peerReceives uint64
+	starved                bool // the peer has run short
+	eager                  int  // frames that are still to settle at once
+	sent, peerSeen         uint64
+	seen, toldSeen         uint64
+	lastQuestion           uint64 // the count of the last frame with flagAnswer
+	answerOwed             bool
+	probeOwed              bool
+	unsettled              int  // frames since the last Flush that settled
+	settleOwed             bool // even if that takes a frame of its own
 
 	silence int  // ticks for which an answer has been owed
 	verdict int  // the silence that condemns the link; zero until the peer answers by TCP
 	alone   bool // it has answered since TCP was lost
 
-	bulk
-	sweepAt rdma.Time
+	rings
 }
 
 func (s *Session) newLink(l Link) *link {
-	return &link{Link: l, sizes: l.Sizes(), receives: uint64(Credits(s.config.Window)), sweepAt: rdma.Never}
+	return &link{Link: l, sizes: l.Sizes(), receives: FirstCredits, peerReceives: FirstCredits}
 }
 
-func (l *link) credits() uint64 { return l.receives - (l.sent - l.peerSeen) }
+func (l *link) credits() uint64 { return l.peerReceives - (l.sent - l.peerSeen) }
 
 // open reports whether any frame may be sent. The last credit is kept for a frame
 // that returns credits, so the two ends can never both be left with none.
@@ -117,31 +122,42 @@ func (l *link) heard() { l.silence, l.verdict = 0, 0 }
 func (s *Session) closeLink() {
 	if s.link != nil {
 		s.link.Close()
-		s.closeBulk()
+		s.closeRing()
+		s.config.Budget.give((s.link.receives - FirstCredits) * FrameSize)
 		s.link = nil
+		for q, i := &s.tx.segments, s.tx.segments.Head(); i < q.Tail(); i++ {
+			q.At(i).trailer = 0
+		}
 	}
 }
 
 func (s *Session) sendOnLink(f *frame, payload []byte) {
+	block := s.config.Pool.Get(FrameSize)
+	n := s.putOnLink(block.Bytes, f)
+	s.link.Send(block, n+copy(block.Bytes[n:], payload))
+}
+
+// putOnLink spends a credit on f, writes its header to b, and returns the size.
+func (s *Session) putOnLink(b []byte, f *frame) int {
 	l := s.link
 	l.sent, l.unsettled = l.sent+1, l.unsettled+1
 	f.flags |= flagLink
-	if f.kind != kindAck || l.probeOwed || s.rx.limit() != s.rx.toldLimit {
+	if f.kind != kindAck || l.probeOwed || s.rx.limit != s.rx.toldLimit || s.tx.hungry && !s.tx.toldHungry || s.tx.yielding {
 		f.flags |= flagAnswer
 		l.lastQuestion = l.sent
 	}
+	if f.kind != kindAck && l.credits() <= 1 {
+		f.flags |= flagStarved
+	}
 	f.seen, l.toldSeen, l.answerOwed, l.probeOwed = uint16(l.seen), l.seen, false, false
 	s.stamp(f)
-	block := s.config.Pool.Get(FrameSize)
-	n := s.config.out.put(block.Bytes, f)
-	l.Send(block, n+copy(block.Bytes[n:], payload))
+	return s.config.out.put(b, f)
 }
 
 func (s *Session) flushLink() {
 	l, before := s.link, s.link.sent
 	if l.state == linkUp {
-		s.fetch()
-		for s.sendBulkNotice() || s.sendSegment() {
+		for s.sendNotice() || s.sendSegment() {
 		}
 		if s.link == nil {
 			return
@@ -153,16 +169,41 @@ func (s *Session) flushLink() {
 	if due && (l.open() || l.credits() == 1 && returned > 0 && l.Ready()) {
 		s.sendOnLink(&frame{}, nil)
 	}
-	settle := l.sent != before && (l.settleOwed || l.unsettled >= settleEvery || l.state != linkUp || !l.Ready())
+	settle := l.sent != before && (l.settleOwed || l.eager > 0 || l.unsettled >= settleEvery || l.state != linkUp || !l.Ready())
 	if l.Flush(settle); settle {
-		l.unsettled, l.settleOwed = 0, false
+		l.unsettled, l.settleOwed, l.eager = 0, false, max(l.eager-1, 0)
 	}
+}
+
+// sendNotice sends the next frame that is about the link itself, and reports whether there was one.
+func (s *Session) sendNotice() bool {
+	l, c := s.link, &s.control
+	switch {
+	case l == nil || !l.ringSpent && !l.ringOwed && !l.starved && !c.doorOwed || !l.open():
+		return false
+	case l.ringSpent:
+		l.ringSpent = false
+		s.sendOnLink(&frame{kind: kindRingDone}, nil)
+	case l.ringOwed:
+		s.offerRing()
+	case c.doorOwed:
+		c.doorOwed = false
+		s.sendOnLink(&frame{kind: kindDoor, where: uint32(c.door)}, nil)
+	default:
+		l.starved = false
+		if l.receives < uint64(l.sizes.Credits) && s.config.Budget.take(l.receives*FrameSize, 0, forCredits) {
+			l.AddReceives()
+			l.receives *= 2
+			s.sendOnLink(&frame{kind: kindCredits, where: uint32(l.receives)}, nil)
+		}
+	}
+	return true
 }
 
 // sendSegment sends the next segment in the way that suits its size, and reports
 // whether there may be more to do.
 func (s *Session) sendSegment() bool {
-	l, g := s.link, s.tx.unsent()
+	l, g := s.link, s.tx.at(s.tx.cursor)
 	switch {
 	case l == nil || g == nil:
 		return false
@@ -170,15 +211,10 @@ func (s *Session) sendSegment() bool {
 		s.stall()
 		return false
 	case g.isEnd():
-		f := s.take(g, kindEnd)
+		f := s.take(g, kindEnd, &s.tx.cursor)
 		s.sendOnLink(&f, nil)
-	case g.block == nil:
-		f := s.take(g, kindFetch)
-		f.where = uint32(g.where)
-		s.sendOnLink(&f, nil)
-		s.Counters.Reads++
 	case g.length <= FrameSize-s.config.out.headerSize():
-		f := s.take(g, kindData)
+		f := s.take(g, kindData, &s.tx.cursor)
 		s.sendOnLink(&f, g.block.Bytes[:g.length])
 		s.Counters.Sends++
 	default:
@@ -191,7 +227,7 @@ func (s *Session) sendSegment() bool {
 // not only for a tick.
 func (s *Session) Backlogged() bool {
 	l := s.link
-	return l != nil && (l.state == linkProbing || s.closing || s.tx.unsent() != nil || s.rx.due())
+	return l != nil && (l.state == linkProbing || s.closing || s.control.lost != nil || s.Up() && s.tx.at(s.tx.cursor) != nil || s.rx.due())
 }
 
 // LinkFrame takes a message that the link received. It keeps nothing of b. The
@@ -211,14 +247,14 @@ func (s *Session) LinkFrame(b []byte) {
 		s.violation("it returned %d credits of %d", returned, l.sent-l.peerSeen)
 		return
 	}
-	if returned > 0 || f.ack > s.tx.acked {
+	if returned > 0 || f.ack > s.tx.acked || s.control.lost != nil {
 		l.heard()
 	}
 	l.serial, l.seen, l.peerSeen = f.serial, l.seen+1, l.peerSeen+returned
 	if s.control.lost != nil && !l.probeOwed && l.peerSeen >= l.lastQuestion {
 		l.alone = true
 	}
-	l.answerOwed = l.answerOwed || f.flags&flagAnswer != 0
+	l.answerOwed, l.starved = l.answerOwed || f.flags&flagAnswer != 0, l.starved || f.flags&flagStarved != 0
 	if !s.handleAck(&f) {
 		return
 	}
@@ -235,37 +271,35 @@ func (s *Session) LinkFrame(b []byte) {
 func (s *Session) handleLinkFrame(f *frame, payload []byte) {
 	switch f.kind {
 	case kindAck:
-	case kindData, kindWritten, kindFetch, kindEnd:
+	case kindData, kindWritten, kindEnd:
 		if s.admit(f) {
 			s.handleLinkSegment(f, payload)
 		}
 	case kindBye:
 		s.handleBye(f)
-	case kindRingWanted, kindRing, kindRingDone, kindOutbox:
-		s.handleBulkNotice(f)
+	case kindRingWanted, kindRingDone:
+		s.closeRing()
+		s.link.ringOwed = f.kind == kindRingWanted
+	case kindRing:
+		s.handleRing(f)
+	case kindCredits:
+		s.link.peerReceives = min(max(uint64(f.where), s.link.peerReceives), MaxCredits)
+	case kindDoor:
+		s.handleDoor(f)
 	default:
 		s.violation("it sent a frame of type %d by RDMA", f.kind)
 	}
 }
 
-func (s *Session) tickLink(now rdma.Time) {
-	if s.link == nil {
-		return
+func (s *Session) tickLink() {
+	if s.link != nil {
+		s.link.settleOwed = s.link.unsettled > 0
+		s.watchLink()
 	}
-	s.link.settleOwed = s.link.unsettled > 0
-	if l := s.link; now >= l.sweepAt {
-		l.sweepAt = rdma.Never
-		s.sweepBulk()
-		l.probeOwed = l.probeOwed || l.alone // it has no TCP keepalive any more
-	}
-	if l := s.link; l.sweepAt == rdma.Never && (l.outbox != nil || l.peerRing != nil || l.alone) {
-		l.sweepAt = now.Add(sweepInterval)
-	}
-	s.watchLink()
 }
 
-func (s *Session) expose(size int, writable bool) *Region {
-	region, err := s.link.Expose(size, writable)
+func (s *Session) expose(size int) *Region {
+	region, err := s.link.Expose(size)
 	if err != nil {
 		s.LinkFailed(fmt.Errorf("registering %d bytes: %w", size, err))
 	}

@@ -23,6 +23,12 @@ const (
 	// peer has answered there, the link has graceTicks more, plus twice the time
 	// that took. A new link, or one with nothing to fall back on, has longer.
 	pingTicks, graceTicks, longGraceTicks = 2, 4, 25
+	// maxSlowTicks bounds what a slow answer adds, since it may only have waited out an outage.
+	maxSlowTicks = 10
+	// After copyTicks of silence and a few round trips, TCP takes a copy of what waits.
+	copyTicks = 5
+	// pauseTime is how late a process must be to count as having been stopped.
+	pauseTime = time.Second
 	// aloneWait is how soon a link must answer once the peer's host has ended TCP.
 	aloneWait = 15 * TickInterval
 )
@@ -39,7 +45,8 @@ type path struct {
 	wanted    bool // data has moved since the last round began
 	upSince   rdma.Time
 	downSince rdma.Time
-	name      string // of the link while it is up, and after the session's end
+	askedAt   rdma.Time // when the peer was asked if it runs, as the outage grew too long; or zero
+	name      string    // of the link while it is up, and after the session's end
 	everUp    bool
 	settled   bool
 	drained   bool
@@ -108,6 +115,9 @@ func (s *Session) backOff() {
 		return
 	}
 	pause := s.config.Backoff * time.Duration(min(1<<min(p.failures, 30), idleBackoff))
+	if s.config.NoFallback { // its data waits, and Patience bounds the attempts
+		pause = s.config.Backoff
+	}
 	p.failures++
 	p.retryAt = p.failedAt.Add(pause/2 + s.config.Host.Jitter(pause/2))
 }
@@ -115,7 +125,7 @@ func (s *Session) backOff() {
 // retryTime shortens a long pause, in proportion, for a stream that needs the link.
 func (s *Session) retryTime() rdma.Time {
 	p := &s.path
-	if p.retryAt == rdma.Never || !p.wanted && !s.config.NoFallback {
+	if p.retryAt == rdma.Never || !p.wanted || s.config.NoFallback {
 		return p.retryAt
 	}
 	excess := min(1<<min(max(p.failures-1, 0), 30), idleBackoff) / busyBackoff
@@ -123,20 +133,36 @@ func (s *Session) retryTime() rdma.Time {
 }
 
 func (s *Session) outageDeadline() rdma.Time {
-	if !s.config.NoFallback || s.Up() {
+	if !s.config.NoFallback || s.Up() || s.path.askedAt != 0 {
 		return rdma.Never
 	}
 	return s.path.downSince.Add(s.config.Patience)
 }
 
 func (s *Session) tickPath(now rdma.Time) {
+	p := &s.path
 	if now >= s.retryTime() {
-		s.path.due, s.path.wanted = true, false
+		p.due, p.wanted, p.retryAt = true, false, rdma.Never
 	}
-	if now >= s.outageDeadline() {
-		cause := fmt.Sprint(s.path.cause) // not wrapped: the stream's error must not match the device's
-		s.leave(fmt.Errorf("%w: %w for %v, and TCP is forbidden: %s", ErrCut, ErrNoPath, s.config.Patience, cause), false)
+	// A stopped process makes no links, and that is no outage.
+	switch deadline := s.outageDeadline(); {
+	case now < deadline:
+	case now.Sub(deadline) > pauseTime:
+		p.downSince = now
+	default:
+		p.askedAt, s.control.pingOwed = now, true
 	}
+}
+
+// judgeOutage ends a stream that has had no link for too long, if the peer was running.
+func (s *Session) judgeOutage() {
+	p, now := &s.path, s.config.Host.Now()
+	if now.Sub(p.askedAt) > pauseTime+2*s.config.RoundTrip {
+		p.askedAt, p.downSince = 0, now
+		return
+	}
+	cause := fmt.Sprint(p.cause) // not wrapped: the stream's error must not match the device's
+	s.leave(fmt.Errorf("%w: %w for %v, and TCP is forbidden: %s", ErrCut, ErrNoPath, s.config.Patience, cause), false)
 }
 
 func (s *Session) handleNegotiation(f *frame, text []byte) {
@@ -198,9 +224,9 @@ func (s *Session) linkProved() {
 		s.Counters.Returns++
 	}
 	p.name, p.everUp, p.settled, p.upSince = s.link.Name(), true, true, s.config.Host.Now()
-	s.tx.rewind()
+	s.tx.cursor, p.askedAt = s.tx.segments.Head(), 0
 	// The listener is not up until it hears this, so the dialler must know that it has.
-	s.rx.urgent, s.link.probeOwed = true, s.config.Dialer
+	s.rx.urgent, s.link.probeOwed = true, s.config.Dialer || s.control.lost != nil
 	s.config.Host.PathChanged(nil)
 }
 
@@ -230,7 +256,6 @@ func (s *Session) dropLink(cause error, refused bool) {
 	s.closeLink()
 	s.rx.urgent, s.active, s.control.describe = true, true, nil
 	if wasUp {
-		s.tx.rewind()
 		s.Counters.Failovers++
 		p.name, p.downSince, p.round = "", now, nil
 		if now.Sub(p.upSince) >= steadyBackoff*s.config.Backoff {
@@ -241,7 +266,7 @@ func (s *Session) dropLink(cause error, refused bool) {
 	p.cause = errors.Join(p.round...)
 	switch {
 	case s.control.lost != nil:
-		s.end(s.control.lost)
+		s.checkCarriers()
 	case !s.config.Dialer:
 	case wasUp:
 		s.backOff()
@@ -260,7 +285,7 @@ func (s *Session) awaitsLink() bool {
 	case l == nil || l.state < linkProbing:
 		return false
 	case l.state == linkProbing:
-		return s.config.Dialer
+		return s.config.Dialer || s.control.lost != nil
 	}
 	return l.peerSeen < l.lastQuestion || s.tx.segments.Len() > 0 || l.probeOwed || l.answerOwed || s.rx.urgent
 }
@@ -277,7 +302,7 @@ func (s *Session) watchLink() {
 	silent := time.Duration(l.silence) * TickInterval
 	switch {
 	case s.control.lost != nil:
-		if !l.alone && silent > max(aloneWait, s.control.grace) || silent > s.config.Patience {
+		if !l.alone && silent > aloneWait+2*s.config.RoundTrip && s.config.Host.Now() >= s.control.giveUpAt || silent > s.config.Patience {
 			s.end(s.control.lost)
 		}
 	case l.silence == pingTicks+1:
@@ -288,6 +313,9 @@ func (s *Session) watchLink() {
 }
 
 func (s *Session) handlePong() {
+	if s.path.askedAt != 0 {
+		s.judgeOutage()
+	}
 	l := s.link
 	if l == nil || l.silence <= pingTicks || l.verdict > 0 {
 		return
@@ -296,5 +324,5 @@ func (s *Session) handlePong() {
 	if l.state != linkUp || s.config.NoFallback {
 		grace = longGraceTicks
 	}
-	l.verdict = l.silence + grace + 2*(l.silence-pingTicks-1)
+	l.verdict = l.silence + grace + min(2*(l.silence-pingTicks-1), maxSlowTicks+s.roundTripTicks(4))
 }

@@ -26,10 +26,10 @@ type piece struct {
 }
 
 type receiver struct {
+	grant
 	inbox    rdma.Queue[piece] // checked, and not yet read
 	received uint64
 	consumed uint64
-	room     uint64 // how far past consumed the peer may send
 	ended    bool
 	closed   bool // the program will read no more
 	damaged  int  // failed checks since the last success
@@ -46,14 +46,12 @@ func (r *receiver) ack() uint64 {
 	return r.received
 }
 
-func (r *receiver) limit() uint64 { return r.consumed + r.room }
-
 // stale reports whether there is anything to tell the peer.
-func (r *receiver) stale() bool { return r.ack() != r.toldAck || r.limit() != r.toldLimit }
+func (r *receiver) stale() bool { return r.ack() != r.toldAck || r.limit != r.toldLimit }
 
 // due reports whether that cannot wait for a frame going the same way, or a tick.
 func (r *receiver) due() bool {
-	return r.urgent || r.untold >= ackSegments || r.limit()-r.toldLimit >= r.room/4
+	return r.urgent || r.untold >= ackSegments || r.limit >= r.toldLimit+r.room/4
 }
 
 func (r *receiver) pop() {
@@ -107,13 +105,14 @@ func (s *Session) Read(p []byte) int {
 		}
 	}
 	r.consumed += uint64(n)
+	s.advanceLimit()
 	s.active = true
 	return n
 }
 
 // admit checks a segment's frame against the rules.
 func (s *Session) admit(f *frame) bool {
-	switch limit := s.rx.limit(); {
+	switch limit := s.rx.limit; {
 	case (f.kind == kindEnd) != (f.length == 0) || f.length > maxSegment:
 		s.violation("it sent a segment of %d bytes", f.length)
 	case f.offset > limit || uint64(f.length) > limit-f.offset:

@@ -39,7 +39,7 @@ func (s *sealer) prepare(use purpose, number uint64) cipher.AEAD {
 	binary.BigEndian.PutUint64(s.nonce[4:], number)
 	key, generation := &s.keys[use], number>>generationShift[use]
 	if key.aead == nil || key.generation != generation {
-		info := binary.BigEndian.AppendUint64(append([]byte("farwire stream 1"), byte(use)), generation)
+		info := binary.BigEndian.AppendUint64(append([]byte("farwire stream 2"), byte(use)), generation)
 		// These fail only for sizes other than the fixed ones here.
 		key.aead = must(cipher.NewGCM(must(aes.NewCipher(must(hkdf.Expand(sha256.New, s.secret[:], string(info), 32))))))
 		key.generation = generation

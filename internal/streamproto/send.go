@@ -5,18 +5,14 @@ import (
 	"github.com/farwire/farwire/internal/slab"
 )
 
-// maxUnacked is how many segments may be in flight. Further writes share segments.
-const maxUnacked = 1024
-
-// segment is a piece of the outgoing stream.
+// segment is a piece of the outgoing stream, in wire form.
 type segment struct {
-	offset uint64
-	length int
-	block  *slab.Block // nil for the end of the stream, and for data in the outbox
-	where  int         // its place in the outbox
-	closed bool        // it is in wire form, and can grow no more
-	crc    uint32
-	tag    [tagSize]byte
+	offset  uint64
+	length  int
+	block   *slab.Block // nil for the end of the stream
+	trailer uint64      // the count of the frame that lies behind it in the ring, or zero
+	crc     uint32
+	tag     [tagSize]byte
 }
 
 func (g *segment) isEnd() bool { return g.length == 0 }
@@ -26,22 +22,22 @@ func (g *segment) next() uint64 { return g.offset + uint64(max(g.length, 1)) }
 
 type sender struct {
 	segments rdma.Queue[segment] // all that the peer has not acknowledged
-	cursor   uint64              // the index of the next to send on the carrier in force
-	acked    uint64
-	sent     uint64 // the furthest offset ever sent
-	end      uint64 // how much has been written
-	limit    uint64 // what the receiver has granted
-	shut     bool
-	stalled  bool // a credit stall has been counted, and lasts
-}
+	// The indexes of the next to send on the link, and by TCP.
+	cursor, controlCursor uint64
 
-func (t *sender) rewind() { t.cursor = t.segments.Head() }
+	acked   uint64
+	sent    uint64 // the furthest offset ever sent
+	end     uint64 // how much has been written
+	shut    bool
+	stalled bool // a credit stall has been counted, and lasts
+	allowance
+}
 
 func (t *sender) pop() {
 	t.segments.Front().block.Release()
 	t.segments.Front().block = nil
 	t.segments.Pop()
-	t.cursor = max(t.cursor, t.segments.Head())
+	t.cursor, t.controlCursor = max(t.cursor, t.segments.Head()), max(t.controlCursor, t.segments.Head())
 }
 
 func (t *sender) discard() {
@@ -50,19 +46,12 @@ func (t *sender) discard() {
 	}
 }
 
-// unsent returns the next segment to send, or nil.
-func (t *sender) unsent() *segment {
-	if t.cursor == t.segments.Tail() || t.cursor-t.segments.Head() >= maxUnacked {
+// at returns the segment that a cursor has reached, or nil.
+func (t *sender) at(cursor uint64) *segment {
+	if cursor == t.segments.Tail() {
 		return nil
 	}
-	return t.segments.At(t.cursor)
-}
-
-// room is how much Write would take. It takes only what the receiver has granted,
-// so delivery never waits for the peer's program.
-func (s *Session) room() int {
-	limit := min(s.tx.limit, s.tx.acked+s.window)
-	return int(limit - min(limit, s.tx.end))
+	return t.segments.At(cursor)
 }
 
 // WriteErr returns why nothing more can be written, or nil.
@@ -80,15 +69,13 @@ func (s *Session) Write(p []byte) int {
 	n := min(len(p), s.room(), s.segmentSize())
 	if n == 0 {
 		s.stall()
+		s.hunger()
 		return 0
 	}
-	s.active, s.path.wanted = true, true
-	if !s.stage(p[:n], len(p)) {
-		if s.err != nil { // the only carrier failed for want of an outbox
-			return 0
-		}
-		n = s.buffer(p[:n])
-	}
+	s.active, s.path.wanted, t.hungry = true, true, false
+	g := t.segments.Push()
+	*g = segment{offset: t.end, length: n, block: s.config.Pool.Get(n)}
+	g.crc, g.tag = s.config.out.protect(g.block.Bytes[:n], p[:n], forSegment, g.offset)
 	t.end += uint64(n)
 	s.Counters.BytesSent += uint64(n)
 	return n
@@ -100,7 +87,7 @@ func (s *Session) segmentSize() int {
 	if s.Up() {
 		size = s.link.sizes.Segment
 	}
-	return min(size, int(s.window/4))
+	return min(size, int(s.tx.window()/4))
 }
 
 func (s *Session) stall() {
@@ -110,43 +97,42 @@ func (s *Session) stall() {
 	}
 }
 
-// buffer copies what fits of p to the pool, joining it to a segment that waits.
-func (s *Session) buffer(p []byte) int {
-	t, size := &s.tx, len(p)
-	if t.segments.Len() > 0 && !t.segments.Back().closed {
-		last := t.segments.Back()
-		room := last.block.Bytes[last.length:]
-		if n := copy(room[:min(len(room), max(s.segmentSize()-last.length, 0))], p); n > 0 {
-			last.length += n
-			return n
-		}
-		size = max(size, min(2*last.length, s.segmentSize()))
+// Departed reports whether all that was written has left the process, by the link
+// or by TCP, so that it would arrive if the process ended now. It follows a Flush.
+func (s *Session) Departed() bool {
+	t := &s.tx
+	return t.acked >= t.end || s.err == nil && (s.Up() && t.at(t.cursor) == nil && s.link.Sent() ||
+		s.control.lost == nil && t.at(t.controlCursor) == nil && s.config.Host.ControlSent())
+}
+
+// AwaitDeparture reports whether it is the link's device that holds the data back. If
+// so it asks for completions, so that the driver is woken to ask Departed again.
+func (s *Session) AwaitDeparture() bool {
+	held := s.Up() && s.tx.at(s.tx.cursor) == nil
+	if held {
+		s.link.eager, s.link.settleOwed = eagerFrames, s.link.unsettled > 0
 	}
-	block := s.config.Pool.Get(size)
-	*t.segments.Push() = segment{offset: t.end, length: copy(block.Bytes, p), block: block}
-	return len(p)
+	return held
 }
 
 // CloseWrite ends the outgoing stream after what has been written.
 func (s *Session) CloseWrite() {
 	if s.WriteErr() == nil {
-		*s.tx.segments.Push() = segment{offset: s.tx.end, closed: true}
-		s.active = true
+		*s.tx.segments.Push() = segment{offset: s.tx.end}
+		s.active, s.control.pingOwed = true, s.control.pingOwed || s.Up() // see poke
 	}
 	s.tx.shut = true
 }
 
-// take closes the next segment, counts it as sent, and returns its frame.
-func (s *Session) take(g *segment, k kind) frame {
-	if !g.closed {
-		data := g.block.Bytes[:g.length]
-		g.crc, g.tag = s.config.out.protect(data, data, forSegment, g.offset)
-		g.closed = true
-	}
+// Delivered reports whether the peer has acknowledged the whole stream and its end.
+func (s *Session) Delivered() bool { return s.tx.acked > s.tx.end }
+
+// take counts the segment at a cursor as sent, and returns its frame.
+func (s *Session) take(g *segment, k kind, cursor *uint64) frame {
 	if g.offset < s.tx.sent {
 		s.Counters.BytesResent += uint64(g.length)
 	}
-	s.tx.cursor++
+	*cursor++
 	s.tx.sent, s.tx.stalled = max(s.tx.sent, g.next()), false
 	if g.isEnd() {
 		k = kindEnd
@@ -159,16 +145,26 @@ func (s *Session) take(g *segment, k kind) frame {
 func (s *Session) handleAck(f *frame) bool {
 	t := &s.tx
 	s.active = true
-	if f.ack > t.sent {
+	switch window := uint64(f.window); {
+	case f.ack > t.sent:
 		s.violation("it acknowledged %d bytes of %d", f.ack, t.sent)
 		return false
+	case window > s.maxWindow || window > f.limit || f.limit-window > f.ack:
+		s.violation("it granted %d bytes up to %d", window, f.limit)
+		return false
 	}
-	t.limit = max(t.limit, f.limit)
 	if f.ack > t.acked {
 		t.acked, s.waited = f.ack, 0
 		for t.segments.Len() > 0 && t.segments.Front().next() <= t.acked {
+			if s.link != nil && t.segments.Front().trailer > s.link.peerSeen {
+				s.link.fence = t.segments.Front().trailer
+			}
 			t.pop()
 		}
+	}
+	if f.serial > s.newest {
+		s.newest = f.serial
+		s.handleWindow(f)
 	}
 	return true
 }

@@ -1,6 +1,7 @@
 package streamproto
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 
@@ -17,8 +18,8 @@ const (
 	// endTicks is how long Close waits when only the end of the stream is
 	// unacknowledged. The farewell repeats it, so nothing is lost by leaving.
 	endTicks = 12
-	// earlyWindow is the most that a peer may send before Accepted is called.
-	earlyWindow = 128 << 10
+	// sweepInterval is how long a ring or a window lies unused before it is given back.
+	sweepInterval = time.Second
 )
 
 // Host is what a session needs from its driver. No method may call back.
@@ -32,6 +33,8 @@ type Host interface {
 	// Answer starts to make the listener's end and to connect it.
 	// LinkDescribed and LinkConnected follow, or LinkFailed.
 	Answer(offer []byte) Link
+	// ControlSent reports whether all that PullControl gave has left this host.
+	ControlSent() bool
 	// PathChanged reports that the link came up (nil), or why it was given up.
 	PathChanged(cause error)
 }
@@ -41,6 +44,8 @@ type Config struct {
 	Terms
 	Host       Host
 	Pool       *slab.Pool
+	Budget     *Budget
+	RoundTrip  time.Duration // of the network when idle; zero if unknown
 	Candidates int           // how many devices the dialler can offer, at most 64
 	Patience   time.Duration // how long the only carrier may be down or silent
 	Linger     time.Duration // how long Close waits without progress
@@ -50,7 +55,7 @@ type Config struct {
 // Counters count what has happened to a session. Package stream describes them.
 type Counters struct {
 	BytesSent, BytesReceived, BytesResent, BytesByTCP uint64
-	Sends, Writes, Reads                              uint64
+	Sends, Writes                                     uint64
 	CreditStalls, Damaged, Failovers, Returns         uint64
 }
 
@@ -58,17 +63,23 @@ type Counters struct {
 type Session struct {
 	Counters Counters
 
-	config  Config
-	window  uint64
-	serial  uint64
-	tx      sender
-	rx      receiver
-	control control
-	path    path
-	link    *link // nil while there is none
+	config    Config
+	maxWindow uint64
+	serial    uint64 // of this end's last frame
+	newest    uint64 // of the peer's, by either carrier
+	tx        sender
+	rx        receiver
+	control   control
+	path      path
+	link      *link // nil while there is none
+	trailer   [sealedSize]byte
+
+	sweepAt     rdma.Time
+	readAtSweep uint64
 
 	active  bool // something has happened since the last tick
-	closing bool
+	closing bool // by Close or Abort
+	aborted bool
 	waited  int   // ticks since Close without progress
 	err     error // why the session ended; nil while it runs
 	orderly bool  // it ended by either end's Close
@@ -76,24 +87,27 @@ type Session struct {
 
 // New returns a session. A dialler's starts to look for a link at its first Flush.
 func New(config Config) *Session {
-	s := &Session{config: config, window: uint64(config.Window), active: true}
+	s := &Session{config: config, maxWindow: uint64(config.Window), active: true, sweepAt: rdma.Never}
 	if config.NoLinks {
 		s.config.Candidates = 0
 	}
-	s.rx.room = min(s.window, earlyWindow)
-	s.rx.toldLimit, s.tx.limit = s.rx.room, s.rx.room
+	s.rx.grant = grant{limit: MinWindow, room: MinWindow, ceiling: min(s.maxWindow, earlyWindow)}
+	s.rx.toldLimit, s.tx.allowance = MinWindow, allowance{limit: MinWindow, keep: MinWindow}
 	s.path = path{downSince: config.Host.Now(), retryAt: rdma.Never, due: config.Dialer}
 	return s
 }
 
-// Accepted opens the whole window, once a program has the connection.
-func (s *Session) Accepted() { s.rx.room, s.active = s.window, true }
+// Accepted lets the window grow in full, once a program has the connection.
+func (s *Session) Accepted() { s.rx.ceiling, s.active = s.maxWindow, true }
 
 // Err returns why the session ended, or nil while it runs.
 func (s *Session) Err() error { return s.err }
 
-// Failure is Err, unless the session ended by either end's Close.
+// Failure is Err, unless the session ended by either end's Close. It reports an Abort at once.
 func (s *Session) Failure() error {
+	if s.aborted {
+		return errAborted
+	}
 	if s.orderly {
 		return nil
 	}
@@ -106,21 +120,26 @@ func (s *Session) Close() {
 	s.CloseWrite()
 	s.closing = true
 	s.rx.discard()
-	// A ping makes the peer look at its link now rather than at its next tick.
-	s.control.pingOwed = s.Up()
 }
 
-// Abort ends the session at once. The peer gets an error, not an end of file.
+// Abort ends both directions, so that the peer gets an error and not an end of file.
+// As after Close, the session runs on until the peer has what was written.
 func (s *Session) Abort() {
 	s.rx.discard()
-	s.leave(fmt.Errorf("%w: this end aborted it", ErrCut), false)
+	if s.err == nil {
+		s.tx.shut, s.closing, s.aborted = true, true, true
+		s.control.pingOwed = s.control.pingOwed || s.Up() && s.tx.acked < s.tx.end // see poke
+	}
 }
 
-// CloseErr returns what the peer of an ended session may lack, or nil.
+// Aborted reports whether Abort was called while the session ran.
+func (s *Session) Aborted() bool { return s.aborted }
+
+// CloseErr returns what the peer of an ended or aborted session may lack, or nil.
 func (s *Session) CloseErr() error {
 	switch {
 	case s.tx.acked < s.tx.end:
-		return fmt.Errorf("%w; the last %d bytes may not have arrived", s.err, s.tx.end-s.tx.acked)
+		return fmt.Errorf("%w; the last %d bytes may not have arrived", cmp.Or(s.Failure(), s.err), s.tx.end-s.tx.acked)
 	case s.tx.acked == s.tx.end:
 		return s.Failure()
 	}
@@ -154,6 +173,7 @@ func (s *Session) end(cause error) {
 	s.tx.discard()
 	s.rx.moveToHeap()
 	s.closeLink()
+	s.closeWindows()
 }
 
 func (s *Session) handleBye(f *frame) {
@@ -175,18 +195,25 @@ func (s *Session) violation(format string, args ...any) {
 // in force counts as telling the peer, since the other carrier may be dead.
 func (s *Session) stamp(f *frame) {
 	s.serial++
-	f.serial, f.ack, f.limit = s.serial, s.rx.ack(), s.rx.limit()
+	f.serial, f.ack, f.limit, f.window = s.serial, s.rx.ack(), s.rx.limit, uint32(s.rx.window())
+	f.flags |= s.windowFlags()
 	if (f.flags&flagLink != 0) == s.Up() {
 		s.rx.toldAck, s.rx.toldLimit, s.rx.untold, s.rx.urgent = f.ack, f.limit, 0, false
+		s.tx.toldHungry = s.tx.hungry
 	}
 }
 
 // Flush posts to the link all that it can take.
 func (s *Session) Flush() {
-	if s.closing && s.tx.acked > s.tx.end {
+	if s.aborted && s.tx.acked >= s.tx.end {
+		s.leave(errAborted, false)
+	} else if s.closing && s.Delivered() {
 		s.leave(errClosed, true)
 	}
-	if s.path.due && s.err == nil {
+	if s.rx.hungry && s.err == nil {
+		s.growWindow()
+	}
+	if s.path.due && s.err == nil && s.control.lost == nil {
 		s.offer()
 	}
 	if s.link != nil && s.link.state >= linkProbing {
@@ -205,9 +232,9 @@ func (s *Session) Deadline() rdma.Time {
 	if s.err != nil {
 		return rdma.Never
 	}
-	deadline := min(s.retryTime(), s.outageDeadline())
-	if s.link != nil {
-		deadline = min(deadline, s.link.sweepAt)
+	deadline := min(s.retryTime(), s.outageDeadline(), s.sweepAt)
+	if s.control.lost != nil && s.link == nil {
+		deadline = min(deadline, s.control.giveUpAt)
 	}
 	return deadline
 }
@@ -221,17 +248,39 @@ func (s *Session) Tick() {
 	s.active = false
 	s.rx.urgent = s.rx.urgent || s.rx.stale() || s.link != nil && s.link.answerOwed
 	s.control.tick()
-	s.tickLink(now)
+	s.sweep(now)
+	s.tickLink()
 	s.tickPath(now)
+	s.checkCarriers()
 	if s.closing {
 		s.tickClose()
 	}
 }
 
+// sweep gives back idle memory. A session that holds none has no timer.
+func (s *Session) sweep(now rdma.Time) {
+	l := s.link
+	if now >= s.sweepAt {
+		s.sweepAt = rdma.Never
+		if s.sweepWindows(); l != nil {
+			s.sweepRing()
+			l.probeOwed = l.probeOwed || l.alone // it has no TCP keepalive any more
+		}
+	}
+	if s.sweepAt == rdma.Never && (s.shrinkable() || l != nil && (l.ringSize > 0 || l.alone)) {
+		s.sweepAt = now.Add(sweepInterval)
+	}
+}
+
+// roundTripTicks returns how many ticks so many round trips take.
+func (s *Session) roundTripTicks(trips int) int {
+	return trips * int(s.config.RoundTrip) / int(TickInterval)
+}
+
 func (s *Session) tickClose() {
 	s.waited++
 	switch {
-	case s.tx.acked == s.tx.end && s.waited > endTicks && s.control.lost == nil:
+	case s.tx.acked == s.tx.end && !s.aborted && s.waited > endTicks && s.control.lost == nil:
 		s.leave(errClosed, true)
 	case time.Duration(s.waited)*TickInterval > s.config.Linger:
 		s.leave(fmt.Errorf("%w: the peer took nothing for %v", ErrCut, s.config.Linger), false)

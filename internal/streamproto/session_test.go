@@ -14,7 +14,7 @@ import (
 )
 
 func agreeOn(w Wishes) [2]*Terms {
-	w.Window = MinWindow
+	w.Window = testWindow
 	terms, errs := shake(w, w)
 	return must(terms, errors.Join(errs[:]...))
 }
@@ -46,6 +46,10 @@ var faults = map[string]func(e *end) (heal func()){
 		}
 		return func() {}
 	},
+	"a new TCP connection": func(e *end) func() {
+		e.world.rejoin()
+		return func() {}
+	},
 	"drain": func(e *end) func() {
 		e.SetDrained(true)
 		return func() { e.SetDrained(false) }
@@ -70,7 +74,7 @@ func TestCutAtEveryStep(t *testing.T) {
 		whole.runUntil("delivery", done)
 		steps := whole.steps
 		if whole.finish(); whole.ends[0].Counters.Failovers > 0 || slices.ContainsFunc(whole.ends[:], func(e *end) bool {
-			return e.Counters.Sends == 0 || e.Counters.Writes == 0 || e.Counters.Reads == 0
+			return e.Counters.Sends == 0 || e.Counters.Writes == 0
 		}) {
 			whole.fatalf("the run without a cut must use every way, and keep its link")
 		}
@@ -101,7 +105,7 @@ func TestCutAtEveryStep(t *testing.T) {
 }
 
 func TestRandomFaultsAndDamage(t *testing.T) {
-	names := []string{"silence", "silence one way", "queue pair error", "drain"}
+	names := []string{"silence", "silence one way", "queue pair error", "drain", "a new TCP connection"}
 	eachVariant(t, func(t *testing.T, seed uint64, terms [2]*Terms) {
 		var total Counters
 		for run := range uint64(100) {
@@ -168,7 +172,7 @@ func TestIdleSessionFreesRegionsAndStopsTicking(t *testing.T) {
 	w, a, b := upWorld(t, Wishes{})
 	for range 2 {
 		a.writes, b.writes, b.stopped = []int{2000, 20_000, 3000}, mixed(), true
-		w.runUntil("a ring and an outbox at each end", func() bool { return w.regions == 4 })
+		w.runUntil("a ring at each end", func() bool { return w.regions == 2 })
 		if w.runFor(time.Minute); w.regions > 0 || w.advance(rdma.Never) {
 			w.fatalf("%d regions are left, or a timer", w.regions)
 		}
@@ -248,21 +252,12 @@ func TestOnlyASilentTCPLeavesTimeForAPausedPeer(t *testing.T) {
 }
 
 func TestRegistrationFails(t *testing.T) {
-	for side := range 2 {
-		w, a, _ := upWorld(t, Wishes{})
-		w.ends[side].noMemory, a.writes = true, mixed()
-		if w.runUntil("delivery", w.delivered); a.Counters.BytesByTCP == 0 {
-			w.fatalf("the stream did not fall back")
-		}
-		w.finish()
+	w, a, b := upWorld(t, Wishes{})
+	b.noMemory, a.writes = true, mixed()
+	if w.runUntil("delivery", w.delivered); a.Counters.BytesByTCP == 0 {
+		w.fatalf("the stream did not fall back")
 	}
-	w, a, _ := upWorld(t, Wishes{})
-	a.ControlLost(errFake)
-	w.tcpCut, a.noMemory = true, true
-	if n := a.Write(testData[:10_000]); n > 0 {
-		t.Errorf("a stream that has no carrier left took %d bytes", n)
-	}
-	wantCut(w, a, errFake)
+	w.finish()
 }
 
 func TestNoFallbackRunsOutOfPatience(t *testing.T) {
@@ -320,9 +315,11 @@ func TestKeyHidesDataOnEveryCarrier(t *testing.T) {
 				seen := [][]byte{a.wire}
 				for _, e := range w.ends {
 					if e.fake != nil {
-						seen = append(seen, e.fake.received...)
+						for _, m := range e.fake.received {
+							seen = append(seen, m.frame)
+						}
 						for _, r := range e.fake.regions {
-							seen = append(seen, r.Bytes[:min(len(r.Bytes), MinWindow)])
+							seen = append(seen, r.Bytes)
 						}
 					}
 				}

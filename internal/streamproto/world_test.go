@@ -14,27 +14,35 @@ import (
 	"github.com/farwire/farwire/internal/slab"
 )
 
+// testWindow lets a window grow once.
+const testWindow = 4 * MinWindow
+
 var (
 	testKey  = bytes.Repeat([]byte{7}, 32)
 	testPool = &slab.Pool{Idle: time.Hour}
 	testData = func() []byte {
-		data := make([]byte, 1<<20)
+		data := make([]byte, 4<<20)
 		must(rand.NewChaCha8([32]byte{}).Read(data))
 		return data
 	}()
 )
 
-func shake(dialer, listener Wishes) (terms [2]*Terms, errs [2]error) {
+func converse(dialer, listener func(io.ReadWriter)) {
 	a, b := net.Pipe()
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
 		defer b.Close()
-		terms[1], errs[1] = Accept(b, listener)
+		listener(b)
 	}()
-	terms[0], errs[0] = Dial(a, dialer)
+	dialer(a)
 	a.Close()
 	<-done
+}
+
+func shake(dialer, listener Wishes) (terms [2]*Terms, errs [2]error) {
+	converse(func(peer io.ReadWriter) { terms[0], errs[0] = Dial(peer, dialer) },
+		func(peer io.ReadWriter) { terms[1], errs[1] = Accept(peer, listener) })
 	return terms, errs
 }
 
@@ -50,6 +58,7 @@ type world struct {
 	// linkDamage and tcpDamage flip a bit in one of that many transfers.
 	linkDamage, tcpDamage int
 	tcpCut                bool
+	patient               bool // time passes only when nothing else can happen
 	regions, lent         int
 	horizon               rdma.Time // the clock stops here
 }
@@ -61,6 +70,7 @@ type end struct {
 	fake  *fakeLink
 	// mute drops what this end's links send; asleep stops its whole process.
 	mute, asleep bool
+	dead         bool // its process has exited
 	noMemory     bool // registration fails
 	nextTick     rdma.Time
 
@@ -80,7 +90,7 @@ func newWorld(t testing.TB, seed uint64, terms [2]*Terms) *world {
 	for i := range w.ends {
 		e := &end{world: w, from: 1000 * i}
 		e.Session = New(Config{
-			Terms: *terms[i], Host: e, Pool: testPool, Candidates: 1 - i,
+			Terms: *terms[i], Host: e, Pool: testPool, Budget: NewBudget(64 << 20), Candidates: 1 - i,
 			Patience: 30 * time.Second, Linger: 30 * time.Second, Backoff: 100 * time.Millisecond,
 		})
 		e.Accepted()
@@ -109,7 +119,7 @@ func (w *world) step() bool {
 	actions := []func(*end) bool{
 		(*end).write, (*end).readSome, (*end).writeTCP, (*end).readTCP, (*end).setUp, (*end).execute, (*end).complete,
 	}
-	if w.random.IntN(200) > 0 {
+	if w.patient || w.random.IntN(200) > 0 {
 		for _, i := range w.random.Perm(2 * len(actions)) {
 			if e := w.ends[i%2]; !e.asleep && actions[i/2](e) {
 				e.Flush()
@@ -196,6 +206,9 @@ func (w *world) checkFreed() {
 	w.t.Helper()
 	for _, e := range w.ends {
 		e.ControlLost(io.ErrUnexpectedEOF)
+		if e.end(errFake); e.config.Budget.Used() != 0 {
+			w.fatalf("%d bytes of a budget were not given back", e.config.Budget.Used())
+		}
 	}
 	if _, lent := testPool.Usage(); lent != w.lent || w.regions != 0 {
 		w.fatalf("%d blocks and %d regions were not freed", lent-w.lent, w.regions)
@@ -207,6 +220,17 @@ func (e *end) Jitter(limit time.Duration) time.Duration {
 	return time.Duration(e.world.random.Int64N(int64(limit)))
 }
 func (e *end) PathChanged(error) {}
+func (e *end) ControlSent() bool { return true }
+
+// rejoin replaces the TCP connection, and loses what the old one held.
+func (w *world) rejoin() {
+	w.tcpCut = false
+	for _, e := range w.ends {
+		e.wire = nil
+		e.ControlRestored()
+		e.Flush()
+	}
+}
 
 func (e *end) write() bool {
 	if len(e.writes) == 0 || e.WriteErr() != nil {
@@ -260,7 +284,7 @@ func (e *end) readTCP() bool {
 		n := copy(buffer, p.wire)
 		p.wire = p.wire[n:]
 		e.ControlRead(n)
-	case p.Err() != nil && !p.WantsControl():
+	case p.dead || p.Err() != nil && !p.WantsControl():
 		e.hungUp = true
 		e.ControlLost(io.ErrUnexpectedEOF)
 	default:

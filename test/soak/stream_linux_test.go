@@ -21,7 +21,7 @@ import (
 
 const drainSignal, resumeSignal = syscall.SIGUSR1, syscall.SIGUSR2
 
-var streamCounts = []string{"shm:", "roce:", stream.TCP, "sends", "writes", "reads", "failovers", "returns"}
+var streamCounts = []string{"shm:", "roce:", stream.TCP, "sends", "writes", "failovers", "returns"}
 
 func listenStreams(a *agent) (variants []variant, err error) {
 	for i, v := range []struct {
@@ -34,7 +34,7 @@ func listenStreams(a *agent) (variants []variant, err error) {
 		// Faults in a row can keep it from its path for longer than the default.
 		{"no fallback", stream.Config{NoFallback: true, KeepAlive: time.Minute}},
 	} {
-		v.config.HandshakeTimeout = time.Minute // TCP backs off during a cut
+		v.config.HandshakeTimeout = time.Minute // cuts can follow one another
 		listener, err := v.config.Listen(a.address(i))
 		if err != nil {
 			return nil, err
@@ -143,7 +143,7 @@ func (e *echoed) tally() {
 	}
 	for what, n := range map[string]uint64{
 		cmp.Or(now.Path, "no path"): 1, "bytes": now.BytesReceived - before.BytesReceived,
-		"sends": now.Sends - before.Sends, "writes": now.Writes - before.Writes, "reads": now.Reads - before.Reads,
+		"sends": now.Sends - before.Sends, "writes": now.Writes - before.Writes,
 		"failovers": now.Failovers - before.Failovers, "returns": now.Returns - before.Returns,
 	} {
 		e.agent.count(what, int(n))

@@ -13,10 +13,12 @@ import (
 )
 
 func TestLab(t *testing.T) {
+	t.Parallel()
 	testenv.Root(t)
 	farwire := lab.Build(t, "./cmd/farwire")
 	for name, test := range map[string]func(*testing.T, *lab.Link, string){
-		"UDP is cut for 10 s": testFlap, "both paths are silenced": testSilence, "TCP is cut": testLinkAlone, "Redis": testRedis,
+		"UDP is cut for 10 s": testFlap, "both paths are silenced": testSilence, "TCP is cut and then UDP": testLinkAlone,
+		"Redis": testRedis,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -82,9 +84,14 @@ func testFlap(t *testing.T, link *lab.Link, farwire string) {
 }
 
 func testLinkAlone(t *testing.T, link *lab.Link, farwire string) {
-	transferWhile(t, link, farwire, func(_ *lab.Process, awaitData func()) {
+	transferWhile(t, link, farwire, func(sender *lab.Process, awaitData func()) {
 		link.Cut(t, "tcp")
-		link.A.Await(t, "! ss -Htn state established | grep -q :7000")
+		sender.AwaitOutput(t, "cannot connect again by TCP")
+		time.Sleep(5 * time.Second) // beyond the keepalive
+		awaitData()
+		link.SetLoss(t, 0)
+		sender.AwaitOutput(t, "on a new TCP connection")
+		link.Cut(t, "udp")
 		awaitData()
 	})
 }

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"runtime"
 	"strings"
 	"sync"
 	"testing"
@@ -32,8 +33,8 @@ func eachPath(t *testing.T, test func(t *testing.T, listener net.Listener, diale
 	for _, device := range []string{"shm:", "roce:", stream.TCP} {
 		t.Run(strings.TrimSuffix(device, ":"), func(t *testing.T) {
 			config := stream.Config{Devices: []string{device}, NoFallback: device != stream.TCP}
-			if err := config.Check(); err != nil {
-				t.Skip(err)
+			if device == "shm:" && runtime.GOOS != "linux" {
+				t.Skip("shared memory needs Linux")
 			}
 			listener, err := config.Listen("127.0.0.1:0")
 			check(t, err)
