@@ -2,6 +2,7 @@ package pmem
 
 import (
 	"crypto/sha256"
+	"encoding/binary"
 	"errors"
 	"slices"
 
@@ -45,8 +46,22 @@ type call struct {
 	sum    [verbs.HashSize]byte
 	summed bool // by an earlier mirror
 
+	// bounds loads a log's header, and settle then persists it.
+	bounds, settle bool
+	head, tail     int64
+	// witness asks whether the session still has its lease, and the server its label.
+	witness bool
+
 	err error
 }
+
+// witnessCall is shared, as its answer goes to the conn.
+var (
+	witnessCall = &call{witness: true}
+	witnessOnly = []*call{witnessCall}
+)
+
+func (k *call) observes() bool { return k.read || k.hash.length > 0 }
 
 func (k *call) changes() bool { return len(k.data) > 0 && !k.read || k.persist.length > 0 || k.store }
 
@@ -117,10 +132,19 @@ func (c *conn) planSteps(calls []*call) {
 		if k.hash.length > 0 {
 			c.steps = append(c.steps, step{stepHash, k.hash.offset, k.hash.length, k})
 		}
+		if k.bounds { // the head last, so that it is never a lap behind the tail
+			c.steps = append(c.steps, step{kind: stepLoad}, step{kind: stepLoad, offset: tailAt}, step{kind: stepLoad, offset: headAt})
+		}
+		if k.witness {
+			c.steps = append(c.steps, step{kind: stepWitness})
+		}
 	}
 	for _, k := range calls {
 		if k.persistStore {
 			c.planPersist(extent{k.word, wordSize})
+		}
+		if k.settle {
+			c.planPersist(extent{0, logFields})
 		}
 	}
 }
@@ -142,7 +166,7 @@ func (c *conn) planPersist(e extent) {
 
 func (c *conn) needsCPU(s step) bool {
 	switch {
-	case c.method == MethodRequest:
+	case c.method == MethodRequest, s.kind == stepLoad, s.kind == stepWitness:
 		return true
 	case s.kind == stepStore: // a plain Write could be torn, or overtake a Read
 		return c.method != MethodFlush
@@ -195,23 +219,39 @@ func (c *conn) finish(calls []*call, reader bool) error {
 		at += len(k.data)
 	}
 	for i, s := range c.steps {
-		if s.kind != stepHash {
+		size := s.kind.resultSize()
+		if size == 0 {
 			continue
 		}
-		_, sum := c.slot(i)
+		_, result := c.slot(i)
 		if c.asked {
-			if len(reply) < verbs.HashSize {
+			if len(reply) < size {
 				c.end(errShortReply)
 				return errShortReply
 			}
-			sum, reply = reply[:verbs.HashSize], reply[verbs.HashSize:]
+			result, reply = reply[:size], reply[size:]
 		}
-		s.call.takeSum([verbs.HashSize]byte(sum), c.address)
+		c.take(s, result)
 	}
 	return nil
 }
 
-var errShortReply = errors.New("the server's reply lacks a hash")
+func (c *conn) take(s step, result []byte) {
+	switch word := int64(binary.LittleEndian.Uint64(result)); {
+	case s.kind == stepHash:
+		s.call.takeSum([verbs.HashSize]byte(result), c.address)
+	case s.kind == stepWitness:
+		c.relabelled = word != c.Changes
+	case s.offset == tailAt:
+		c.header.tail = word
+	case s.offset == headAt:
+		c.header.head = word
+	default:
+		c.header.magic = word
+	}
+}
+
+var errShortReply = errors.New("the server's reply lacks a result")
 
 func (k *call) takeSum(sum [verbs.HashSize]byte, address string) {
 	if k.summed && sum != k.sum {

@@ -49,7 +49,7 @@ func (j *catchUp) allChunks() iter.Seq[[]int64] {
 
 // copyAll refuses to overwrite a file that has data of its own and was never a mirror.
 func (j *catchUp) copyAll() error {
-	if l := j.target.Label; len(l.Epochs) == 0 && !l.Partial {
+	if j.target.Label.isBlank() {
 		if err := j.compare(j.allChunks(), j.checkBlank); err != nil {
 			return err
 		}
@@ -66,11 +66,11 @@ func (j *catchUp) compare(batches iter.Seq[[]int64], act func([]difference) erro
 			ours, theirs = append(ours, &call{hash: e}), append(theirs, &call{hash: e})
 		}
 		j.target.begin(theirs, true)
-		if err := j.source(ours); err != nil {
-			return err
-		}
+		sourceErr := j.source(ours)
 		if err := j.target.finish(theirs, true); err != nil {
 			return about(j.target.address, err)
+		} else if sourceErr != nil {
+			return sourceErr
 		}
 		var differences []difference
 		for i, k := range theirs {
@@ -100,7 +100,9 @@ func (j *catchUp) checkBlank(differences []difference) error {
 
 func (j *catchUp) copy(differences []difference) error {
 	if !j.target.Label.Partial {
-		if err := j.target.setLabel(label{Epochs: j.label.Epochs, Partial: true}); err != nil {
+		mixed := j.label.withUnused(j.target.Label.Unused...)
+		mixed.Partial, mixed.Doubt = true, doubtNone
+		if err := j.target.setLabel(mixed); err != nil {
 			return about(j.target.address, err)
 		}
 	}
@@ -161,8 +163,13 @@ func (p *Pool) admitLocked(m *mirror, job *catchUp, written map[int64]struct{}) 
 	if err := job.target.run([]*call{{persist: extent{0, p.size}}}); err != nil {
 		return err
 	}
-	// Should this be too few to begin an epoch, the count must not pass for a whole one.
-	m.conn, m.err, m.written, p.label.Mirrors = job.target, nil, nil, 0
+	if c := job.target; c.Label.Partial {
+		// Too few may be present to begin an epoch, and it may yet be the source for those.
+		if err := c.setLabel(p.caughtUpLocked(c)); err != nil {
+			return about(c.address, err)
+		}
+	}
+	m.conn, m.err, m.written = job.target, nil, nil
 	p.present = append(p.present, m)
 	p.beginEpochLocked()
 	return nil

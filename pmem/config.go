@@ -64,8 +64,8 @@ type Config struct {
 	// Method insists on one method. Empty means the best that each server declares.
 	Method Method
 	// MinMirrors is how many mirrors must be present for Dial and writes to
-	// succeed. Zero means all. Unless it is more than half, a client may find only
-	// mirrors that have missed writes.
+	// succeed. Zero means all. Dial needs more than half in any case, and after a
+	// writer that allowed half or fewer, enough to include one of that writer's.
 	MinMirrors int
 	// Timeout is how long a server may be silent. Zero means 10 s. A slow sync
 	// is not silence.

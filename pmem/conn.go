@@ -28,6 +28,11 @@ type conn struct {
 	grant
 	scheme string
 	method Method
+	// branch is the one that the mirror is a proven member of, if any.
+	branch string
+	// The server's last answers: whether Label is out of date, and a log's header.
+	relabelled bool
+	header     struct{ magic, tail, head int64 }
 
 	// ctx ends with the session, and its cause says why.
 	ctx     context.Context
@@ -95,6 +100,7 @@ func (c *conn) start(ctx context.Context, p *Pool, name string, o opening) error
 	if c.grant, err = parseGrant(reply); err != nil {
 		return err
 	}
+	c.branch = c.Label.branch()
 	c.Verify = c.Verify && c.device.Limits().Verify && (c.scheme == "shm" || c.qp.Stats().Mode == verbs.ModeExtended)
 	return c.chooseMethod(p.config.Method)
 }
@@ -155,6 +161,27 @@ func (c *conn) setLabel(l label) error {
 		c.Label = l
 	}
 	return err
+}
+
+func (c *conn) getLabel() error {
+	reply, err := c.ask(requestPeek, nil)
+	if err != nil {
+		return err
+	}
+	var now labelState
+	if json.Unmarshal(reply, &now) != nil || now.Label.check() != nil {
+		c.end(errors.New("the server's label is malformed"))
+	}
+	c.labelState = now
+	return context.Cause(c.ctx)
+}
+
+// logTail is zero unless the pool was found to hold a log.
+func (c *conn) logTail() int64 {
+	if c.header.magic != logWord {
+		return 0
+	}
+	return c.header.tail
 }
 
 // post sends c.requests. A failure shows in await.

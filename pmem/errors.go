@@ -21,6 +21,9 @@ var (
 
 var (
 	errClosed   = rdma.Errorf(verbs.ErrClosed, "the pool is closed")
+	errFault    = rdma.Errorf(ErrStorage, "the server cannot reach that part of its file: the disk is full or failing, or the file was cut short")
+	errChanged  = errors.New("another program has cut short or written the server's file")
+	errMoved    = errors.New("the server's file has been deleted, replaced, moved or unmounted")
 	errReadOnly = invalid("the pool was dialled ReadOnly")
 )
 

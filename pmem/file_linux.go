@@ -12,7 +12,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/farwire/farwire/internal/pages"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/verbs"
 )
@@ -89,11 +88,12 @@ func prepare(f *os.File, size int64, empty bool) (*storage, error) {
 	if err != nil {
 		return nil, err
 	}
-	labelPath := path + labelSuffix
-	s := &storage{saveLabel: func(l label) error { return saveLabel(labelPath, l) }}
+	labels := &labelFile{path: path + labelSuffix, served: f}
 	if !empty {
-		s.label, err = loadLabel(labelPath)
-	} else if err = os.Remove(labelPath); err == nil || errors.Is(err, fs.ErrNotExist) {
+		if err = labels.load(); err == nil {
+			err = labels.restamp(false) // before reserve changes the file's times
+		}
+	} else if err = os.Remove(labels.path); err == nil || errors.Is(err, fs.ErrNotExist) {
 		// The label of a lost file must never vouch for this blank one.
 		err = syncParent(path)
 		overwriteInPlace(f)
@@ -108,8 +108,30 @@ func prepare(f *os.File, size int64, empty bool) (*storage, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reserving %d bytes for %s: %w", size, f.Name(), err)
 	}
+	if err := labels.restamp(false); err != nil {
+		return nil, err
+	}
+	s := &storage{label: labels.label}
 	if err := s.mapFile(f, int(size), &host); err != nil {
 		return nil, fmt.Errorf("mapping %s: %w", f.Name(), err)
+	}
+	w, err := newWatch(f, path, int(size))
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("watching %s: %w", f.Name(), err), unix.Munmap(s.data))
+	}
+	s.watcher = w
+	s.saveLabel = func(l label) error {
+		if err := w.checkPath(); err != nil {
+			return rdma.Errorf(ErrStorage, "%w", err) // the label there may be another server's by now
+		}
+		return labels.save(l, false)
+	}
+	s.close = func(sound bool) error {
+		err := errors.Join(unix.Munmap(s.data), f.Sync())
+		if err == nil && sound && w.inspect(true) == nil {
+			err = labels.restamp(true)
+		}
+		return errors.Join(err, w.close(), f.Close())
 	}
 	return s, nil
 }
@@ -152,7 +174,6 @@ func (s *storage) mapFile(f *os.File, size int, host *unix.Statfs_t) (err error)
 	const protection = unix.PROT_READ | unix.PROT_WRITE
 	fd := int(f.Fd())
 	s.sync = s.syncPages
-	s.close = func() error { return errors.Join(unix.Munmap(s.data), f.Close()) }
 	if s.data, err = unix.Mmap(fd, 0, size, protection, unix.MAP_SHARED_VALIDATE|unix.MAP_SYNC); err == nil {
 		if s.medium = MediumDAX; writeBack != nil {
 			s.sync = func(offset, length int) error { writeBack(s.data[offset : offset+length]); return nil }
@@ -166,7 +187,7 @@ func (s *storage) mapFile(f *os.File, size int, host *unix.Statfs_t) (err error)
 		s.medium, s.sync = MediumMemory, func(int, int) error { return nil } // nothing lies behind the pages
 		return nil
 	}
-	s.medium, s.fetch = MediumDisk, pages.Fetch
+	s.medium = MediumDisk
 	// After a failed sync the cache holds pages that look clean but are not on disk.
 	_ = unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED)
 	// Read-ahead makes large folios, and a small write would then sync a whole one.

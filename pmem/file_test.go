@@ -8,12 +8,10 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"reflect"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/verbs"
 )
 
@@ -52,36 +50,6 @@ func TestRefusedServerLeavesNoFile(t *testing.T) {
 	fails(t, errOf(Listen(anyPort, path, 8)), verbs.ErrInvalid, "not a regular file")
 }
 
-// Pages beyond the end of a file raise SIGBUS, as those on a full or failing disk do.
-func TestUnreachablePagesGiveErrorsAndNoSignal(t *testing.T) {
-	testenv.Native(t, "MADV_POPULATE_READ")
-	eachPath(t, syncing, func(t *testing.T, config Config) {
-		path, data := tempFile(t), make([]byte, 20_000)
-		server := serveFile(t, path, 1<<20)
-		ok(t, os.Truncate(path, 8192))
-		for _, touch := range []func(*Pool) error{
-			func(p *Pool) error { return p.WriteDurable(data, 0) },
-			func(p *Pool) error { return errOf(p.ReadAt(data, 0)) },
-			func(p *Pool) error { return p.Store64(8192, 1) },
-			func(p *Pool) error { return errOf(p.Verify(0, 1<<20)) },
-		} {
-			fails(t, touch(dial(t, config, server.Addr())), ErrStorage, "cut short")
-		}
-		ok(t, dial(t, config, server.Addr()).WriteDurable(data[:8192], 0))
-	})
-}
-
-func TestLabelFormatIsThatOfVersion1(t *testing.T) {
-	want, path := label{Epochs: []string{"QJ4ZK7TTW2M5XB3A", "HD6RPA2LNC7YEV4S"}, Mirrors: 2, Partial: true}, tempFile(t)
-	if got := must(loadLabel("testdata/label-v1")); !reflect.DeepEqual(got, want) {
-		t.Errorf("the stored label is %+v", got)
-	}
-	ok(t, saveLabel(path, want))
-	if got := must(os.ReadFile(path)); !bytes.Equal(got, must(os.ReadFile("testdata/label-v1"))) {
-		t.Errorf("the same label is now stored as %s", got)
-	}
-}
-
 func TestLabelsOutliveServersButNotFiles(t *testing.T) {
 	paths := []string{tempFile(t), tempFile(t)}
 	withServers := func(use func(a, b string)) {
@@ -100,6 +68,6 @@ func TestLabelsOutliveServersButNotFiles(t *testing.T) {
 		}
 		ok(t, os.Remove(paths[0]))
 	}
-	ok(t, os.WriteFile(paths[1]+labelSuffix, []byte(`{"farwire_pmem_mirror":2}`), 0o600))
+	ok(t, os.WriteFile(paths[1]+labelSuffix, []byte(`{"farwire_pmem_mirror":3}`), 0o600))
 	fails(t, errOf(Listen(anyPort, paths[1], 0)), verbs.ErrInvalid, "label of version 1")
 }

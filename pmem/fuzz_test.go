@@ -6,14 +6,17 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"fmt"
+	"hash/crc32"
 	"io"
 	"os"
+	"slices"
 	"testing"
 )
 
 func FuzzNotice(f *testing.F) {
-	f.Add([]byte(`{"farwire_pmem":1,"device":"roce","keyed":true,"endpoint":"AQID"}`))
-	f.Add([]byte(`{"farwire_pmem":1,"error":"gone","kind":"recalled"}`))
+	f.Add([]byte(`{"farwire_pmem":2,"device":"roce","keyed":true,"endpoint":"AQID"}`))
+	f.Add([]byte(`{"farwire_pmem":2,"error":"gone","kind":"recalled"}`))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		if n, err := readNotice(json.NewDecoder(bytes.NewReader(b))); err == nil && (n.Version != wireVersion || n.Error != "") {
 			t.Fatalf("%+v was accepted", n)
@@ -22,9 +25,9 @@ func FuzzNotice(f *testing.F) {
 }
 
 func FuzzGrant(f *testing.F) {
-	f.Add(must(json.Marshal(grant{Size: 8, Methods: methods, Label: label{}.next(2)})))
+	f.Add(must(json.Marshal(grant{Size: 8, Methods: methods, labelState: labelState{Label: label{}.next(true, 2, 2)}})))
 	f.Fuzz(func(t *testing.T, b []byte) {
-		if g, err := parseGrant(b); err == nil && (g.Size <= 0 || !g.Label.next(1).covers(g.Label)) {
+		if g, err := parseGrant(b); err == nil && (g.Size <= 0 || !g.Label.next(false, 1, 1).covers(g.Label)) {
 			t.Fatalf("%+v was accepted", g)
 		}
 	})
@@ -32,10 +35,17 @@ func FuzzGrant(f *testing.F) {
 
 func FuzzLabel(f *testing.F) {
 	f.Add(must(os.ReadFile("testdata/label-v1")))
+	f.Add(bytes.TrimRight(must(os.ReadFile("testdata/label-v2"))[:slotSize-sumSize], " "))
 	f.Fuzz(func(t *testing.T, b []byte) {
-		if l, err := parseLabel("", b); err == nil {
-			if again, err := parseLabel("", must(json.Marshal(labelFile{labelVersion, l}))); err != nil || !again.equal(l) {
-				t.Fatalf("%+v comes back as %+v, %v", l, again, err)
+		slot := fmt.Appendf(nil, "%s%*s", b, slotSize, "")[:slotSize-sumSize]
+		slot = fmt.Appendf(slot, "%08x\n", crc32.Checksum(slot, castagnoli))
+		for _, file := range [][]byte{b, slices.Concat(slot, slot)} {
+			if l, _, err := parseLabel("", file); err == nil {
+				slot := encodeSlot(l.label, l.File)
+				again, whole, err := parseLabel("", slices.Concat(slot, slot))
+				if err != nil || !whole || !bytes.Equal(encodeSlot(again.label, again.File), slot) {
+					t.Fatalf("%+v comes back as %+v, %v", l, again, err)
+				}
 			}
 		}
 	})
@@ -45,7 +55,8 @@ func FuzzLabel(f *testing.F) {
 func FuzzRequests(f *testing.F) {
 	f.Add(appendSteps([]byte{requestSteps}, []step{{kind: stepStore, offset: 8, value: 1}, {kind: stepPersist, value: 64}, {kind: stepHash, value: 100}}))
 	f.Add(appendSteps([]byte{requestSteps}, []step{{kind: stepStore, value: 1}, {kind: stepStore, offset: 96, value: 1}}))
-	f.Add(append([]byte{requestLabel}, `{"epochs":["A"],"mirrors":2}`...))
+	f.Add(append([]byte{requestLabel}, `{"history":[{"branch":"A","number":1}],"named":2}`...))
+	f.Add(appendSteps([]byte{requestSteps}, []step{{kind: stepLoad, offset: 8}, {kind: stepWitness}}))
 	f.Add(append([]byte{requestOpen}, `{"access":1,"owner":"A"}`...))
 	h := newHost(f, 100, 1).start()
 	client := dial(f, overShm, h.address).present[0].conn

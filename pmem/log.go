@@ -69,7 +69,11 @@ func OpenLog(pool *Pool) (*Log, error) {
 // the pool still counts as blank.
 func (l *Log) format() error {
 	header := make([]byte, logHeader)
-	if _, err := l.pool.ReadAt(header, 0); err != nil || l.pool.config.Access == ReadOnly {
+	if l.pool.config.Access == ReadOnly {
+		_, _, err := l.ring.bounds()
+		return err
+	}
+	if _, err := l.pool.ReadAt(header, 0); err != nil {
 		return err
 	}
 	if int64(binary.LittleEndian.Uint64(header[capacityAt:])) == l.ring.capacity {
@@ -80,7 +84,7 @@ func (l *Log) format() error {
 	}
 	err := l.pool.storeDurably(capacityAt, l.ring.capacity)
 	if err == nil {
-		err = l.pool.storeDurably(0, int64(binary.LittleEndian.Uint64(append([]byte(logMagic), logVersion))))
+		err = l.pool.storeDurably(0, logWord)
 	}
 	return err
 }
@@ -94,6 +98,9 @@ func (l *Log) Bounds() (head, tail int64, err error) {
 }
 
 func (l *Log) refreshLocked() error {
+	if l.pool.config.Access == ReadOnly {
+		return l.followLocked()
+	}
 	if !l.unsure {
 		return nil
 	}
@@ -101,12 +108,26 @@ func (l *Log) refreshLocked() error {
 	if err != nil {
 		return err
 	}
-	if l.head, l.tail = head, tail; l.pool.config.Access == ReadOnly {
-		return nil
-	}
+	l.head, l.tail = head, tail
 	// The last writer may have stopped between storing a bound and persisting it.
 	err = l.pool.Persist(0, logFields)
 	l.unsure = err != nil
+	return err
+}
+
+// followLocked moves a reader's bounds. The writer may not have persisted a bound that
+// it has stored, and may never do so. So the reader does, before it relies on one.
+func (l *Log) followLocked() error {
+	head, tail, err := l.pool.committedBounds(false)
+	if err != nil || head == l.head && tail == l.tail {
+		return err
+	}
+	if head, tail, err = l.pool.committedBounds(true); err == nil {
+		err = l.ring.checkBounds(head, tail)
+	}
+	if err == nil { // a mirror that returns may have less, but what was committed stays so
+		l.head, l.tail = max(l.head, head), max(l.tail, tail)
+	}
 	return err
 }
 
@@ -116,6 +137,9 @@ func (l *Log) refreshLocked() error {
 func (l *Log) Append(data []byte) (position int64, err error) {
 	if err := rdma.CheckRange("the record's length", len(data), 0, maxRecord); err != nil {
 		return 0, err
+	}
+	if l.pool.config.Access == ReadOnly {
+		return 0, errReadOnly
 	}
 	a := &appending{data: data}
 	l.appends.do(a)
@@ -193,13 +217,17 @@ func (l *Log) Trim(position int64) error {
 			return err
 		}
 	}
+	if l.pool.config.Access == ReadOnly {
+		return errReadOnly
+	}
 	err := l.pool.storeDurably(headAt, position)
 	l.head, l.unsure = position, err != nil
 	return err
 }
 
-// Records yields the records from a position to the present tail. It stops after an
-// error, which is [ErrCorrupt] if a record is damaged or none starts there.
+// Records yields the records from a position to the present tail. Each is committed: no
+// crash takes it back. It stops after an error,
+// which is [ErrCorrupt] if a record is damaged or none starts there.
 func (l *Log) Records(from int64) iter.Seq2[Record, error] {
 	return func(yield func(Record, error) bool) {
 		head, tail, err := l.Bounds()

@@ -23,6 +23,9 @@ const (
 	maxRecord    = 1 << 30
 )
 
+// logWord is the first of a log.
+var logWord = int64(binary.LittleEndian.Uint64(append([]byte(logMagic), logVersion)))
+
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // ring reads a log by position.
@@ -67,10 +70,17 @@ func (r ring) bounds() (head, tail int64, err error) {
 		err = unsupported("the log has version %d of the format, and this program knows %d; upgrade it", version, logVersion)
 	case capacity != r.capacity:
 		err = rdma.Errorf(ErrCorrupt, "the log was made with room for %d bytes, and the pool has room for %d; restore the file's size", capacity, r.capacity)
-	case head < 0 || head > tail || tail-head > r.capacity || tail > math.MaxInt64/2 || (head|tail)%wordSize != 0:
-		err = rdma.Errorf(ErrCorrupt, "the log's header is damaged: it runs from %d to %d, in %d bytes", head, tail, r.capacity)
+	default:
+		err = r.checkBounds(head, tail)
 	}
 	return head, tail, err
+}
+
+func (r ring) checkBounds(head, tail int64) error {
+	if head < 0 || head > tail || tail-head > r.capacity || tail > math.MaxInt64/2 || (head|tail)%wordSize != 0 {
+		return rdma.Errorf(ErrCorrupt, "the log's header is damaged: it runs from %d to %d, in %d bytes", head, tail, r.capacity)
+	}
+	return nil
 }
 
 func recordSize(length int) int64 { return recordHeader + (int64(length)+wordSize-1)&^(wordSize-1) }

@@ -3,12 +3,10 @@ package pmem
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sync"
 	"time"
 
-	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/verbs"
 )
 
@@ -20,9 +18,19 @@ type mirror struct {
 	address string
 	conn    *conn // nil while it is away
 	err     error // why it is away
+	// behind is set if a reader has found the mirror stale. It is then only a witness.
+	behind bool
 	// written holds the chunks that have changed since a catch-up last looked. It
 	// is nil unless one is under way.
 	written map[int64]struct{}
+}
+
+// share returns the mirror's part of a batch.
+func (m *mirror) share(calls []*call) []*call {
+	if m.behind {
+		return witnessOnly
+	}
+	return calls
 }
 
 // Mirror describes one server of a pool.
@@ -40,10 +48,14 @@ type Mirror struct {
 func (p *Pool) Mirrors() []Mirror {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.dropLostLocked()
+	if p.dropLostLocked(); p.config.Access == ReadOnly {
+		p.readLocked(nil) // to learn which are behind
+	}
 	all := make([]Mirror, len(p.mirrors))
 	for i, m := range p.mirrors {
-		if all[i] = (Mirror{Addr: m.address, Err: m.err}); m.conn != nil {
+		if all[i] = (Mirror{Addr: m.address, Err: m.err}); m.conn != nil && m.behind {
+			all[i].Err = about(m.address, errBehind)
+		} else if m.conn != nil {
 			all[i].Device, all[i].Method, all[i].Medium = m.conn.scheme+":", m.conn.method, m.conn.Medium
 		}
 	}
@@ -64,80 +76,60 @@ func (p *Pool) assemble(ctx context.Context) error {
 			return m.err
 		}
 	}
+	p.floor = p.config.MinMirrors
 	if err := p.shortfallLocked(); err != nil {
 		return err
 	}
-	if err := p.chooseSource(); err != nil {
-		return err
+	first := p.present[0].conn
+	p.size, p.mirrored = first.Size, len(p.mirrors) > 1 || !first.Label.isBlank() || len(first.Label.Unused) > 0
+	for _, m := range p.present {
+		if err := p.checkSize(m.conn); err != nil {
+			return err
+		}
 	}
 	if p.config.Access != ReadOnly {
 		return p.level()
 	}
-	for _, m := range p.present {
-		if !m.conn.Label.equal(p.label) {
-			m.conn.end(errors.New("it has missed writes; the next client that writes will catch it up"))
-		}
+	if err := p.readCurrentLocked(nil); err != nil {
+		return err
 	}
-	p.dropLostLocked()
-	return context.Cause(p.ctx)
+	return p.checkWitnessesLocked(max(p.floor, p.dialQuorumLocked()))
 }
 
-// chooseSource puts first a mirror that has all that the others have.
-func (p *Pool) chooseSource() error {
-	at := slices.IndexFunc(p.present, func(m *mirror) bool {
-		l := m.conn.Label
-		return !l.Partial && !slices.ContainsFunc(p.present, func(other *mirror) bool { return !l.covers(other.conn.Label) })
-	})
-	if at < 0 {
-		return rdma.Errorf(ErrDiverged, "no mirror that is present has all that the others have: they were written apart, or a catch-up was cut short; "+
-			"bring back the newest, or remove the files of those to be overwritten")
-	}
-	p.present[0], p.present[at] = p.present[at], p.present[0]
-	p.size, p.label = p.present[0].conn.Size, p.present[0].conn.Label
-	// A blank mirror may stand in for a lost disk, and cannot vouch for what that held.
-	members := 0
-	for _, m := range p.present {
-		members += min(len(m.conn.Label.Epochs), 1)
-	}
-	if members < p.config.MinMirrors && len(p.present) < len(p.mirrors) {
-		return fmt.Errorf("%w (%d, and %d are needed; a blank one does not count): %w", ErrMirrorAway, members, p.config.MinMirrors, p.absencesLocked())
-	}
-	for _, m := range p.present[1:] {
-		if err := p.checkKin(m.conn, p.label); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (p *Pool) checkKin(c *conn, current label) error {
-	switch {
-	case c.Size != p.size:
-		return about(c.address, invalid("its file has %d bytes, and the pool has %d; mirrors need the same size", c.Size, p.size))
-	case !current.covers(c.Label):
-		return about(c.address, rdma.Errorf(ErrDiverged, "it was written apart from this pool; remove its file to have it rebuilt"))
-	}
-	return nil
-}
-
-// level catches up every mirror with the first.
+// level catches up every mirror with the newest, and begins the writer's first epoch.
 func (p *Pool) level() error {
-	if len(p.mirrors) == 1 {
-		return nil
+	if len(p.mirrors) > 1 && p.size >= logFields {
+		p.exchangeLocked([]*call{{bounds: true}})
 	}
-	source, settled := p.present[0].conn, len(p.label.Epochs) > 0
+	err := context.Cause(p.ctx)
+	if err == nil {
+		err = p.chooseSourceLocked()
+	}
+	if err != nil || len(p.mirrors) == 1 {
+		return err
+	}
+	for _, m := range p.mirrors {
+		m.behind = false
+	}
+	p.floor = max(p.floor, p.dialQuorumLocked())
+	if err := p.checkWitnessesLocked(p.floor); err != nil {
+		return err
+	}
+	if err := p.checkSourceLocked(); err != nil {
+		return err
+	}
 	for _, m := range p.present[1:] {
-		job := catchUp{target: m.conn, source: source.run, label: p.label}
+		job := catchUp{target: m.conn, source: p.present[0].conn.run, label: p.label}
 		if err := job.copyAll(); err != nil {
 			return err
 		}
-		settled = settled && m.conn.Label.equal(p.label)
 	}
 	// What the mirrors now agree on may have been only in their caches.
-	if p.exchangeLocked([]*call{{persist: extent{0, p.size}}}); !settled {
-		p.beginEpochLocked()
-	}
-	return p.shortfallLocked()
+	p.exchangeLocked([]*call{{persist: extent{0, p.size}}})
+	p.beginEpochLocked()
+	err = p.shortfallLocked()
+	p.floor = p.config.MinMirrors
+	return err
 }
 
 // dropLostLocked lets go of the mirrors whose sessions have ended.
@@ -148,7 +140,7 @@ func (p *Pool) dropLostLocked() {
 			return false
 		}
 		m.conn.close()
-		m.conn, m.err = nil, about(m.address, cause)
+		m.conn, m.err, p.surveyed = nil, about(m.address, cause), false
 		if errors.Is(cause, ErrRecalled) {
 			p.fail(m.err)
 		} else if len(p.mirrors) > 1 && p.ctx.Err() == nil {
@@ -164,31 +156,19 @@ func (p *Pool) dropLostLocked() {
 func (p *Pool) absencesLocked() error {
 	var errs []error
 	for _, m := range p.mirrors {
-		errs = append(errs, m.err)
+		if errs = append(errs, m.err); m.conn != nil && m.behind {
+			errs = append(errs, about(m.address, errBehind))
+		}
 	}
 	return errors.Join(errs...)
 }
 
 // shortfallLocked says why the pool cannot take writes, if it cannot.
 func (p *Pool) shortfallLocked() error {
-	if err := context.Cause(p.ctx); err != nil || len(p.present) >= p.config.MinMirrors {
+	if err := context.Cause(p.ctx); err != nil || len(p.present) >= p.floor {
 		return err
 	}
-	return fmt.Errorf("%w (%d, and %d are needed): %w", ErrMirrorAway, len(p.present), p.config.MinMirrors, p.absencesLocked())
-}
-
-// beginEpochLocked marks the absent mirrors as stale, by relabelling those present.
-// With too few to acknowledge a write, there is no need.
-func (p *Pool) beginEpochLocked() {
-	for p.shortfallLocked() == nil {
-		p.label = p.label.next(len(p.present))
-		for _, m := range p.present {
-			_ = m.conn.setLabel(p.label) // a failure ends the session
-		}
-		if p.dropLostLocked(); len(p.present) == p.label.Mirrors {
-			return
-		}
-	}
+	return p.tooFewLocked(len(p.present), p.floor, "")
 }
 
 // tend brings a mirror back whenever it is lost, until the pool ends.
@@ -201,9 +181,6 @@ func (p *Pool) tend(m *mirror, c *conn) {
 			p.mu.Unlock()
 			wait = firstRetry
 		}
-		if p.config.Access == ReadOnly {
-			return
-		}
 		select {
 		case <-p.ctx.Done():
 			return
@@ -215,9 +192,13 @@ func (p *Pool) tend(m *mirror, c *conn) {
 
 // bringBack returns nil if the mirror is still away.
 func (p *Pool) bringBack(m *mirror) *conn {
+	admit := p.rejoin
+	if p.config.Access == ReadOnly {
+		admit = p.welcome
+	}
 	c, err := p.dial(p.ctx, m.address, true)
 	if err == nil {
-		if err = p.rejoin(m, c); err == nil {
+		if err = admit(m, c); err == nil {
 			p.logger.Info("a mirror is back", "address", m.address)
 			return c
 		}

@@ -140,7 +140,7 @@ func TestStaleMirrorNeverWins(t *testing.T) {
 	hosts[2].stop()
 	hosts[2].disk, hosts[2].label = make([]byte, 4096), label{}
 	hosts[2].start()
-	fails(t, errOf(tryDial(t, majority, addresses...)), ErrMirrorAway, "a blank one does not count")
+	fails(t, errOf(tryDial(t, majority, addresses...)), ErrMirrorAway, "a blank or restored one does not count")
 	hosts[1].start()
 	dial(t, majority, addresses...)
 	holds(t, "later", hosts...)

@@ -41,6 +41,12 @@ type Pool struct {
 	mirrors []*mirror
 	present []*mirror // the first serves reads
 	label   label
+	// mirrored is set if the pool has several servers, or its one has been a mirror.
+	mirrored bool
+	// A writer's: how many mirrors a write needs, and how many began its epoch, if it has one.
+	floor, members int
+	// surveyed says that a reader's choice of source stood at its last batch.
+	surveyed bool
 }
 
 // Dial is [Config.Dial] with the default settings.
@@ -49,8 +55,9 @@ func Dial(ctx context.Context, addresses ...string) (*Pool, error) {
 }
 
 // Dial connects to the server at "HOST:PORT", or to several that are mirrors of one
-// pool. Unless it is ReadOnly, it first brings every mirror up to date with the
-// newest. The first time, that is the first address, and the others must be blank.
+// pool, of which it must reach more than half. Unless it is ReadOnly, it first brings
+// every mirror up to date with the newest.
+// The first time, that is the first address, and the others must be blank.
 func (c Config) Dial(ctx context.Context, addresses ...string) (*Pool, error) {
 	if err := c.complete(addresses); err != nil {
 		return nil, err
@@ -69,6 +76,8 @@ func (c Config) Dial(ctx context.Context, addresses ...string) (*Pool, error) {
 	if err != nil {
 		return nil, errors.Join(err, p.Close())
 	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	for _, m := range p.mirrors {
 		c := m.conn
 		p.workers.Go(func() { p.tend(m, c) })
@@ -102,7 +111,8 @@ func (c *Config) complete(addresses []string) error {
 // Size returns the length of the pool.
 func (p *Pool) Size() int64 { return p.size }
 
-// ReadAt fills b from offset. A range that passes the end is refused whole.
+// ReadAt fills b from offset. It sees every write that had returned when it began,
+// or else fails. A range that passes the end is refused whole.
 func (p *Pool) ReadAt(b []byte, offset int64) (int, error) {
 	return p.transfer(call{data: b, offset: offset, read: true})
 }
@@ -185,7 +195,7 @@ func (p *Pool) submit(k *call) error {
 	queued := spareCalls.Get().(*call)
 	*queued = *k
 	p.calls.do(queued)
-	k.sum, k.err, *queued = queued.sum, queued.err, call{}
+	k.sum, k.head, k.tail, k.err, *queued = queued.sum, queued.head, queued.tail, queued.err, call{}
 	spareCalls.Put(queued)
 	return k.err
 }
@@ -209,9 +219,18 @@ func (p *Pool) runCalls(calls []*call) {
 }
 
 func (p *Pool) runBatchLocked(calls []*call) {
+	if p.config.Access == ReadOnly {
+		p.readLocked(calls)
+		return
+	}
 	p.noteWritesLocked(calls)
-	p.exchangeLocked(calls)
-	if slices.ContainsFunc(calls, (*call).changes) && len(p.label.Epochs) > 0 && p.label.Mirrors != len(p.present) {
+	if len(p.mirrors) > 1 && slices.ContainsFunc(calls, (*call).observes) {
+		// A rival may have taken every lease but that of the mirror that serves reads.
+		p.exchangeLocked(append(slices.Clip(calls), witnessCall))
+	} else {
+		p.exchangeLocked(calls)
+	}
+	if p.mirrored && p.members != len(p.present) && slices.ContainsFunc(calls, (*call).changes) {
 		p.beginEpochLocked()
 	}
 	short := p.shortfallLocked()
@@ -220,6 +239,8 @@ func (p *Pool) runBatchLocked(calls []*call) {
 			k.err = short
 		} else if err := context.Cause(p.ctx); err != nil {
 			k.err = err
+		} else if need := p.overlapLocked(); k.observes() && len(p.present) < need {
+			k.err = p.tooFewLocked(len(p.present), need, " to be sure that no other client has written")
 		}
 	}
 }
@@ -230,11 +251,11 @@ func (p *Pool) exchangeLocked(calls []*call) {
 		return
 	}
 	for i, m := range p.present {
-		m.conn.begin(calls, i == 0)
+		m.conn.begin(m.share(calls), i == 0)
 	}
 	unread := false
 	for i, m := range p.present {
-		unread = m.conn.finish(calls, i == 0) != nil && i == 0 || unread
+		unread = m.conn.finish(m.share(calls), i == 0) != nil && i == 0 || unread
 	}
 	if p.dropLostLocked(); unread {
 		p.exchangeLocked(slices.DeleteFunc(slices.Clone(calls), func(k *call) bool { return !k.read }))

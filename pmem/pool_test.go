@@ -129,7 +129,7 @@ func TestBadSettings(t *testing.T) {
 func TestDialAServerOfAnotherKind(t *testing.T) {
 	listener := must(net.Listen("tcp", anyPort))
 	defer listener.Close()
-	for answer, words := range map[string]string{"HTTP/1.1 400 Bad Request\r\n": "does not speak", `{"farwire_pmem":2}`: "upgrade", "": "timeout"} {
+	for answer, words := range map[string]string{"HTTP/1.1 400 Bad Request\r\n": "does not speak", `{"farwire_pmem":3}`: "upgrade", "": "timeout"} {
 		go func() {
 			if c, err := listener.Accept(); err == nil {
 				defer c.Close()

@@ -142,6 +142,8 @@ type host struct {
 	onStep func()
 	// before runs ahead of each sync. It may block, or fail it.
 	before func() error
+	// beforeLabel runs under mu ahead of each change of label, and may fail it.
+	beforeLabel func(label) error
 }
 
 var errDark = errors.New("the power is off")
@@ -165,7 +167,7 @@ func (h *host) start() *host {
 	copy(h.cache, h.disk)
 	h.dark = false
 	open := func() (*storage, error) {
-		return &storage{data: h.cache, medium: h.medium, label: h.label, sync: h.sync, saveLabel: h.saveLabel, close: func() error { return nil }}, nil
+		return &storage{data: h.cache, medium: h.medium, label: h.label, sync: h.sync, saveLabel: h.saveLabel, close: func(bool) error { return nil }}, nil
 	}
 	var err error
 	h.server, err = h.config.listen(h.address, open)
@@ -190,6 +192,7 @@ func (h *host) locked(f func()) {
 func (h *host) cutLocked() {
 	if !h.dark {
 		h.disk, h.dark = h.wreckLocked(h.random.IntN(wreckKinds)), true
+		h.label.Doubt = max(h.label.Doubt, doubtCrashed)
 	}
 }
 
@@ -235,7 +238,17 @@ func (h *host) sync(offset, length int) error {
 	return h.steps(func() { copy(h.disk[start+half:], data[half:]) }, func() { copy(h.disk[start:], data[:half]) }, func() { h.syncs++ })
 }
 
-func (h *host) saveLabel(l label) error { return h.steps(func() { h.label = l }, func() {}) }
+func (h *host) saveLabel(l label) (err error) {
+	h.locked(func() {
+		if h.beforeLabel != nil {
+			err = h.beforeLabel(l)
+		}
+	})
+	if err != nil {
+		return err
+	}
+	return h.steps(func() { h.label = l }, func() {})
+}
 
 func (h *host) steps(all ...func()) error {
 	h.mu.Lock()

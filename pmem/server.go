@@ -11,9 +11,9 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/farwire/farwire/internal/durable"
 	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/verbs"
@@ -31,12 +31,14 @@ type Server struct {
 	devices  deviceSet
 	storage  *storage
 
-	ctx     context.Context
-	stop    context.CancelCauseFunc
-	workers sync.WaitGroup
-	close   func() error
+	ctx               context.Context
+	stop              context.CancelCauseFunc
+	workers, watching sync.WaitGroup
+	close             func() error
 
-	mu      sync.Mutex // also guards storage.label
+	label atomic.Pointer[labelState] // changes under mu, which readers need not wait for
+
+	mu      sync.Mutex
 	holders map[*session]struct{}
 }
 
@@ -69,15 +71,20 @@ func (c ServerConfig) listen(address string, open func() (*storage, error)) (*Se
 	}
 	if err == nil && c.WritesAreDurable && s.storage.medium == MediumDisk {
 		err = errors.Join(invalid("writes to this file are not durable by themselves, since they go to the page cache; drop that claim, or use a DAX file system"),
-			s.storage.close())
+			s.storage.close(true))
 	}
 	if err != nil {
 		return nil, errors.Join(err, s.listener.Close(), s.devices.close())
 	}
-	s.storage.syncs = durable.New(s.storage.sync, false)
+	s.storage.start()
+	s.label.Store(&labelState{Label: s.storage.label})
 	s.ctx, s.stop = context.WithCancelCause(context.Background())
 	s.close = sync.OnceValue(s.shutDown)
 	s.workers.Go(s.accept)
+	s.workers.Go(s.reportFailure)
+	if w := s.storage.watcher; w != nil {
+		s.watching.Go(func() { _ = s.storage.note(w.await()) })
+	}
 	return s, nil
 }
 
@@ -186,9 +193,6 @@ func (s *Server) recallLocked(why string) {
 
 // admitLocked makes room for a lease, or says who is in its way.
 func (s *Server) admitLocked(o opening, client net.Addr) error {
-	if o.Access == ReadOnly {
-		return nil
-	}
 	for holder := range s.holders {
 		switch own := holder.lease.Owner == o.Owner; {
 		case own && !o.Rejoin:
@@ -200,7 +204,35 @@ func (s *Server) admitLocked(o opening, client net.Addr) error {
 	if o.Access == Exclusive {
 		s.recallLocked("for the client at " + client.String())
 	}
-	return s.storage.failed()
+	return nil
+}
+
+func (s *Server) relabelLocked(l label) error {
+	err := s.storage.saveLabel(l)
+	if err == nil {
+		s.label.Store(&labelState{l, s.label.Load().Changes + 1})
+	}
+	return err
+}
+
+func (s *Server) reportFailure() {
+	select {
+	case <-s.ctx.Done():
+	case <-s.storage.sound.Done():
+		s.logger.Error("the file can no longer be served", "error", errors.Join(s.storage.failed(), s.distrust()))
+	}
+}
+
+// distrust keeps a file that another program has written from ever overwriting a mirror.
+func (s *Server) distrust() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	l := s.label.Load().Label
+	if !errors.Is(s.storage.failed(), errChanged) || l.isBlank() || l.Doubt == doubtChanged {
+		return nil
+	}
+	l.Doubt = doubtChanged
+	return s.relabelLocked(l)
 }
 
 // Close ends all sessions, persists the whole file and lets go of it.
@@ -210,5 +242,7 @@ func (s *Server) shutDown() error {
 	s.stop(errors.New("the server was stopped"))
 	err := s.listener.Close()
 	s.workers.Wait()
-	return errors.Join(err, s.devices.close(), s.storage.persist(0, len(s.storage.data)), s.storage.close())
+	defer s.watching.Wait()
+	err = errors.Join(err, s.devices.close(), s.storage.persist(0, len(s.storage.data)), s.distrust())
+	return errors.Join(err, s.storage.close(s.storage.failed() == nil))
 }

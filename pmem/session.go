@@ -3,6 +3,7 @@ package pmem
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"net"
@@ -131,9 +132,9 @@ func (c *session) answerAll() error {
 // explain finds the storage's part in a QP's failure.
 func (c *session) explain(err error) error {
 	if errors.Is(err, memory.ErrUnmapped) {
-		return errFault
+		return cmp.Or(c.server.storage.inspect(false), errFault)
 	}
-	return err
+	return cmp.Or(c.server.storage.failed(), err)
 }
 
 func (c *session) answer(request []byte) ([]byte, error) {
@@ -145,6 +146,8 @@ func (c *session) answer(request []byte) ([]byte, error) {
 		return c.runSteps(request[1:])
 	case request[0] == requestLabel && c.opened:
 		return nil, c.relabel(request[1:])
+	case request[0] == requestPeek && c.opened:
+		return json.Marshal(c.server.label.Load())
 	}
 	return nil, invalid("the client's request is unknown or out of turn")
 }
@@ -168,20 +171,26 @@ func (c *session) grantLease(request []byte) ([]byte, error) {
 	c.region, c.opened = region, true
 	g.Address, g.Key = region.Remote().Addr, region.Remote().Key
 
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if err := s.admitLocked(c.lease, c.line.RemoteAddr()); err != nil {
+	if err := s.storage.inspect(true); err != nil {
 		return nil, err
 	}
-	if g.Label = s.storage.label; c.lease.Access != ReadOnly {
+	stop := context.AfterFunc(s.storage.sound, func() { c.end(s.storage.failed()) })
+	context.AfterFunc(c.ctx, func() { stop() })
+	if c.lease.Access != ReadOnly {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if err := s.admitLocked(c.lease, c.line.RemoteAddr()); err != nil {
+			return nil, err
+		}
 		s.holders[c] = struct{}{}
 	}
+	g.labelState = *s.label.Load()
 	_ = c.line.SetReadDeadline(time.Time{})
 	return json.Marshal(g)
 }
 
-// register makes the session's own key. OnDemand has a software device test each
-// page before touching it, and keeps a NIC from writing to pages that the kernel
+// register makes the session's own key. OnDemand has a software device bear pages
+// that are slow or gone, and keeps a NIC from writing to pages that the kernel
 // believes clean.
 func (c *session) register() (region *verbs.MR, flushes bool, err error) {
 	st := c.server.storage
@@ -189,7 +198,7 @@ func (c *session) register() (region *verbs.MR, flushes bool, err error) {
 	if c.lease.Access != ReadOnly {
 		access |= verbs.LocalWrite | verbs.RemoteWrite
 	}
-	durability := verbs.Durability{Sync: st.persist, Quick: st.medium.quick()}
+	durability := verbs.Durability{Sync: st.persist, Quick: st.medium.quick(), Check: st.intact}
 	region, err = c.pd.RegisterDurable(st.data, access|verbs.RemoteFlushPersistent, durability)
 	if !errors.Is(err, errors.ErrUnsupported) {
 		return region, true, err
@@ -215,6 +224,11 @@ func (c *session) runSteps(request []byte) (_ []byte, err error) {
 			err = c.underLease(func() error { return st.store(s.offset, s.value) })
 		case stepHash:
 			c.reply, err = st.appendHash(c.ctx, c.reply, s.extent())
+		case stepLoad:
+			c.reply, err = st.appendWord(c.reply, s.offset)
+		case stepWitness:
+			c.reply = binary.LittleEndian.AppendUint64(c.reply, uint64(c.server.label.Load().Changes))
+			err = cmp.Or(context.Cause(c.ctx), st.failed())
 		}
 		if err != nil {
 			return nil, err
@@ -244,10 +258,9 @@ func (c *session) relabel(request []byte) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return c.underLease(func() error {
-		err := s.storage.saveLabel(l)
-		if err == nil {
-			s.storage.label = l
+		if err := s.storage.inspect(true); err != nil {
+			return err
 		}
-		return err
+		return s.relabelLocked(l)
 	})
 }

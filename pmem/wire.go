@@ -17,8 +17,8 @@ import (
 // the details.
 
 const (
-	wireVersion = 1
-	maxMessage  = 4096
+	wireVersion = 2
+	maxMessage  = 16 << 10
 	maxNotices  = 16 << 10 // bytes, over a TCP connection's life
 	// maxSize is the largest region of the software devices.
 	maxSize = 1 << 40
@@ -105,6 +105,7 @@ const (
 	requestOpen  = 1
 	requestSteps = 2
 	requestLabel = 3
+	requestPeek  = 4
 )
 
 // opening asks for a lease.
@@ -123,7 +124,13 @@ type grant struct {
 	Medium  Medium   `json:"medium"`
 	Methods []Method `json:"methods"`
 	Verify  bool     `json:"verify"`
-	Label   label    `json:"label"`
+	labelState
+}
+
+// labelState is a server's label, and how often that has changed since it started.
+type labelState struct {
+	Label   label `json:"label"`
+	Changes int64 `json:"changes"`
 }
 
 func parseGrant(b []byte) (g grant, err error) {
@@ -139,8 +146,21 @@ const (
 	stepPersist stepKind = iota + 1
 	stepStore
 	stepHash
+	stepLoad
+	stepWitness
 	stepCheck // a Verify with an expected hash; never sent as a request
 )
+
+func (k stepKind) resultSize() int {
+	switch k {
+	case stepHash:
+		return verbs.HashSize
+	case stepLoad, stepWitness:
+		return wordSize
+	default:
+		return 0
+	}
+}
 
 // step is what follows a batch's Writes, as a verb or as part of a request.
 type step struct {
@@ -152,8 +172,8 @@ type step struct {
 
 const (
 	stepSize = 17
-	// maxHashes is how many fit a reply.
-	maxHashes = maxMessage / verbs.HashSize
+	// maxSteps is as many as a reply has room for, if all are hashes.
+	maxSteps = maxMessage / verbs.HashSize
 )
 
 func (s step) extent() extent { return extent{s.offset, s.value} }
@@ -173,17 +193,18 @@ func parseSteps(steps []step, b []byte, size int64) ([]step, error) {
 	if len(b)%stepSize != 0 {
 		return nil, invalid("a request has %d bytes of steps; each takes %d", len(b), stepSize)
 	}
-	for hashes := 0; len(b) > 0; b = b[stepSize:] {
+	if err := rdma.CheckRange("the number of steps", len(b)/stepSize, 0, maxSteps); err != nil {
+		return nil, err
+	}
+	for ; len(b) > 0; b = b[stepSize:] {
 		s := step{kind: stepKind(b[0]), offset: int64(binary.LittleEndian.Uint64(b[1:])), value: int64(binary.LittleEndian.Uint64(b[9:]))}
 		var err error
 		switch s.kind {
-		case stepPersist:
+		case stepPersist, stepHash:
 			err = s.extent().check(size)
-		case stepStore:
+		case stepWitness:
+		case stepStore, stepLoad:
 			err = checkWord(s.offset, size)
-		case stepHash:
-			hashes++
-			err = errors.Join(s.extent().check(size), rdma.CheckRange("the number of hashes", hashes, 1, maxHashes))
 		default:
 			err = invalid("a request has a step of the unknown kind %d", s.kind)
 		}

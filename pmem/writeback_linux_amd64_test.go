@@ -28,8 +28,10 @@ func TestWriteBackCoversEachLine(t *testing.T) {
 	// The instructions fault on a page that cannot be read, which shows how far they go.
 	page := os.Getpagesize()
 	ok(t, unix.Mprotect(memory[page:2*page], unix.PROT_NONE))
+	var s storage
+	s.start()
 	for _, w := range lineWriters() {
-		ok(t, guard(func() error { w.writeBack(memory[5:page]); return nil }))
-		fails(t, guard(func() error { w.writeBack(memory[5 : page+1]); return nil }), ErrStorage, "cannot reach")
+		ok(t, s.touch(0, 0, func() error { w.writeBack(memory[5:page]); return nil }))
+		fails(t, s.touch(0, 0, func() error { w.writeBack(memory[5 : page+1]); return nil }), ErrStorage, "cannot reach")
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"os"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -76,9 +77,13 @@ with which whoever can reach that port can read and write the file.`,
 		}
 		settings.Spin = cmp.Or(config.Verbs.Spin, -1)
 		config.Device, config.Verbs = f.device.Device, settings
+		found, missing := os.Stat(args[0])
 		server, err := config.Listen(*listen, args[0], int64(size))
 		if err != nil {
 			return blameSettings(err)
+		}
+		if missing != nil || found.Size() == 0 {
+			settings.Logger.Info("made a blank file; leave out --size to serve only one that exists", "file", args[0])
 		}
 		if server.Medium() == pmem.MediumMemory {
 			settings.Logger.Warn("the file is in memory: it outlives this server, but not a restart of its host")
@@ -111,7 +116,7 @@ func checkPmemReach(ctx context.Context, insecure cli.Insecure, listen, device s
 // newClientCommand returns a command that dials its arguments, and then calls use.
 func (f *pmemFlags) newClientCommand(access func() pmem.Access, use func(*cobra.Command, *pmem.Pool) error) *cobra.Command {
 	cmd := &cobra.Command{Args: cobra.MinimumNArgs(1)}
-	cmd.Flags().IntVar(&f.client.MinMirrors, "min-mirrors", 0, "go on with this many of the servers (default: all)")
+	cmd.Flags().IntVar(&f.client.MinMirrors, "min-mirrors", 0, "go on with this many of the servers; starting takes more than half (default: all)")
 	cmd.Flags().DurationVar(&f.client.Timeout, "timeout", 10*time.Second, "give up on a server that is silent for this long")
 	cli.ChoiceFlag(cmd, (*string)(&f.client.Method), "method", "way to persist (default: the best on offer)",
 		string(pmem.MethodFlush), string(pmem.MethodRead), string(pmem.MethodRequest))

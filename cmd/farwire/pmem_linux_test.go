@@ -149,7 +149,10 @@ func TestPmemMirrors(t *testing.T) {
 	writePmem(t, 0, strings.NewReader("old"), a.address, b.address)
 	a.kill()
 	writePmem(t, 1, strings.NewReader("bad"), a.address, b.address)
-	writePmem(t, 0, strings.NewReader("new"), a.address, b.address, "--min-mirrors", "1")
+	if stderr := writePmem(t, 1, strings.NewReader("bad"), a.address, b.address, "--min-mirrors", "1"); !strings.Contains(stderr, "name only those that are left") {
+		t.Error(stderr)
+	}
+	writePmem(t, 0, strings.NewReader("new"), b.address)
 	a = servePmem(t, files[0], "8")
 	info := fmt.Sprint(runFarwireJSON(t, 0, "pmem", "info", a.address, b.address))
 	if !regexp.MustCompile(`missed writes.*method:flush.*size:8`).MatchString(info) {

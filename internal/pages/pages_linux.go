@@ -39,7 +39,7 @@ func Probe(data []byte, write bool) bool {
 // would hold up the garbage collector, and with it every other goroutine.
 func Populate(data []byte, write bool) bool {
 	if len(data) > short {
-		Fetch(data)
+		readAhead(data)
 	}
 	advice := unix.MADV_POPULATE_READ
 	if write {
@@ -67,9 +67,9 @@ func Resident(data []byte) bool {
 	return true
 }
 
-// Fetch starts to read the pages of a mapped file, which faults might otherwise
+// readAhead starts to read the pages of a mapped file, which faults might otherwise
 // read one at a time.
-func Fetch(data []byte) {
+func readAhead(data []byte) {
 	for piece := range slices.Chunk(data, fetchPiece) {
 		_ = advise(piece, unix.MADV_WILLNEED) // a hint
 	}

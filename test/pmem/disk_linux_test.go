@@ -106,6 +106,38 @@ func TestFullDisk(t *testing.T) {
 	ok(t, pool.WriteDurable(data, 0))
 }
 
+// Every writer relabels its mirrors, which must need no new block.
+func TestMirrorOnAFullDisk(t *testing.T) {
+	dir, _ := newDisk(t)
+	files := []string{filepath.Join(dir, "pool"), filepath.Join(t.TempDir(), "pool")}
+	for round := range 3 {
+		var servers []*pmem.Server
+		for _, file := range files {
+			server, err := pmem.Listen("127.0.0.1:0", file, size)
+			ok(t, err)
+			servers = append(servers, server)
+		}
+		pool, err := pmem.Dial(t.Context(), servers[0].Addr(), servers[1].Addr())
+		ok(t, err)
+		if round == 0 {
+			fill(t, dir)
+		}
+		ok(t, errors.Join(pool.WriteDurable(data[round:], 0), pool.Close(), servers[0].Close(), servers[1].Close()))
+	}
+}
+
+func TestDiskHiddenUnderItsServer(t *testing.T) {
+	for _, config := range paths {
+		dir, _ := newDisk(t)
+		pool := connect(t, config, filepath.Join(dir, "pool"))
+		ok(t, unix.Unmount(dir, unix.MNT_DETACH))
+		run(t, "mount", "-t", "tmpfs", "tmpfs", dir)
+		if err := pool.WriteDurable(data, 0); !errors.Is(err, pmem.ErrStorage) {
+			t.Errorf("%+v: %v", config, err)
+		}
+	}
+}
+
 func TestFullDiskThatHasTakenBackItsBlocks(t *testing.T) {
 	for _, config := range paths {
 		file := filepath.Join(newTmpfs(t, "5m"), "pool")
