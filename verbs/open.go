@@ -56,7 +56,7 @@ type Config struct {
 	Spin time.Duration
 	// HoldAcks lets the roce: device send an acknowledgement with the program's
 	// answer, when that usually follows at once. It saves a system call in each
-	// turn of signaled messages. The program must then close the device before it
+	// turn of signalled messages. The program must then close the device before it
 	// exits, or its peer's last request may fail although it arrived.
 	HoldAcks bool
 	// Logger receives the device's diagnostics, and at level Info what

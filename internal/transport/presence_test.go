@@ -14,7 +14,7 @@ func TestIdleStandardPeerIsProbed(t *testing.T) {
 	const keepAlive = 40 * time.Second
 	n := newNetwork(t, testenv.Seed(t))
 	a, b := n.connect(Config{Mode: rdma.ModeStandard, KeepAlive: keepAlive}, 4096, nil)
-	a.host.Engine.config.OnPeerSilent = func(_ any, cause error) { a.LosePeer(cause) }
+	a.host.config.OnPeerSilent = func(_ any, cause error) { a.LosePeer(cause) }
 	a.Probe(n.now, true)
 	b.host.paused = true // one that was never heard may be slow to connect
 	n.runFor(2 * keepAlive)
