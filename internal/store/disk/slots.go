@@ -132,7 +132,7 @@ func (d *Disk) write(f *file, at slot.Place, b slot.Batch) error {
 	end := offset(at.Plus(b.Len()))
 	d.mu.Lock()
 	growth, err := end-f.size, d.failure
-	if err == nil && d.capacity > 0 && growth > 0 && d.used+growth > d.capacity {
+	if err == nil && d.exceedsCapacityLocked(b, growth) {
 		err = ErrFull
 	}
 	d.mu.Unlock()
@@ -141,12 +141,7 @@ func (d *Disk) write(f *file, at slot.Place, b slot.Batch) error {
 	}
 	v := vectors.Get().(*vector)
 	defer v.release(b)
-	put := func() error { return f.handle.Write(v.of(b), offset(at)) }
-	if growth > 0 && hasData(b) {
-		err = d.sparingBallast(growth, put)
-	} else {
-		err = d.withRoom(put)
-	}
+	err = d.grow(b, growth, func() error { return f.handle.Write(v.of(b), offset(at)) })
 	// A write that failed may have lengthened the file all the same.
 	d.mu.Lock()
 	d.resizeLocked(f, max(f.size, end))
@@ -155,15 +150,6 @@ func (d *Disk) write(f *file, at slot.Place, b slot.Batch) error {
 		return err
 	}
 	return d.check(err)
-}
-
-func hasData(b slot.Batch) bool {
-	for i := range b.Len() {
-		if b.Tag(i).Kind() == slot.Data {
-			return true
-		}
-	}
-	return false
 }
 
 // sync makes earlier writes durable. Callers share a sync, and only one runs

@@ -3,10 +3,12 @@ package disk
 import (
 	"errors"
 	"syscall"
+
+	"github.com/farwire/farwire/internal/store/slot"
 )
 
 // The ballast is given up when something else has filled the file system, so
-// that trims and checkpoints can still be logged. Data never gets its room.
+// that trims and checkpoints can still be logged.
 const (
 	ballastName = "ballast"
 	ballastSize = 1 << 20
@@ -48,14 +50,43 @@ func (d *Disk) withRoom(change func() error) error {
 	return err
 }
 
-// sparingBallast runs a change of some size, unless it would take the ballast's room.
-func (d *Disk) sparingBallast(size int64, change func() error) error {
-	if !d.ballasted.Load() {
-		if _, free, err := d.dir.Space(); err == nil && free < size+ballastSize {
-			return ErrFull
+// spared returns how much of the last room a batch must leave. Data leaves it
+// all, and trims leave half for the checkpoints that free their slots again.
+func spared(b slot.Batch, last int64) (room int64) {
+	for i := range b.Len() {
+		switch b.Tag(i).Kind() {
+		case slot.Data:
+			return last
+		case slot.Trims:
+			room = last / 2
 		}
 	}
-	return asFull(change())
+	return room
+}
+
+// exceedsCapacityLocked treats the end of the capacity as the ballast's room.
+func (d *Disk) exceedsCapacityLocked(b slot.Batch, growth int64) bool {
+	return d.capacity > 0 && growth > 0 && d.used+growth+spared(b, min(ballastSize, d.capacity/16)) > d.capacity
+}
+
+// grow runs the change that stores a batch, unless it would take room that must be spared.
+func (d *Disk) grow(b slot.Batch, growth int64, change func() error) error {
+	room := spared(b, ballastSize)
+	if growth <= 0 || room == 0 {
+		return d.withRoom(change)
+	}
+	sparing := func() error {
+		if !d.ballasted.Load() {
+			if _, free, err := d.dir.Space(); err == nil && free < growth+room {
+				return ErrFull
+			}
+		}
+		return asFull(change())
+	}
+	if room == ballastSize {
+		return sparing()
+	}
+	return d.withRoom(sparing)
 }
 
 func asFull(err error) error {

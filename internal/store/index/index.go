@@ -11,6 +11,8 @@ package index
 
 import (
 	"iter"
+	"maps"
+	"slices"
 
 	"github.com/farwire/farwire/internal/store/slot"
 )
@@ -60,11 +62,22 @@ func (x *Index) Dirty() bool {
 	return len(x.changed) > 0 || x.stored.exceeds(bloated, x.top.count())
 }
 
+// Extents yields those that hold mapped blocks.
+func (x *Index) Extents() iter.Seq[slot.ExtentID] { return maps.Keys(x.usage) }
+
 // BlocksIn returns how many slots of an extent hold mapped blocks.
 func (x *Index) BlocksIn(extent slot.ExtentID) int { return x.usage[extent] }
 
 // Needs returns how many slots of an extent hold mapped blocks or saved pages.
 func (x *Index) Needs(extent slot.ExtentID) int { return x.usage[extent] + x.stored.usage[extent] }
+
+// CostOfLeaving returns about how many slots it takes to move all that is in an extent.
+func (x *Index) CostOfLeaving(extent slot.ExtentID) int {
+	if slices.ContainsFunc(x.stored.radixPages, func(at slot.Place) bool { return at.Extent() == extent }) {
+		return x.usage[extent] + int(x.top.count()/pageRuns) + 1
+	}
+	return x.Needs(extent)
+}
 
 // Find returns the place of r's first block, and how many of its blocks, at
 // least one, follow on in consecutive slots or likewise have no place.

@@ -289,7 +289,7 @@ func TestCheckpointsWriteInProportionToScatteredChanges(t *testing.T) {
 			x.Set(one(random.Int64N(blocks)*20011), s.take(1))
 		}
 		s.written = 0
-		if root = s.save(t, x); s.written*block.Size > 80*changes || x.storedPages()*block.Size > 32*blocks || len(root.Pages) > 2000 {
+		if root = s.save(t, x); s.written > x.storedPages()/8 || x.storedPages()*block.Size > 32*blocks || len(root.Pages) > 2000 {
 			t.Fatalf("%d changes took %d pages, of %d, with %d bytes in the root", changes, s.written, x.storedPages(), len(root.Pages))
 		}
 		total += s.written

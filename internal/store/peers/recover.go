@@ -132,7 +132,9 @@ func (p *Pool) level(ctx context.Context, id slot.ExtentID, copies []fencedCopy,
 			}
 			if _, err := p.Restore(ctx, disks, lacking, func(at slot.Place, b slot.Batch) error {
 				return p.Mend(ctx, c.disk, at, b)
-			}); err != nil && (!salvage || !errors.Is(err, ErrDamaged)) {
+			}); Is(err, command.Full) {
+				break // its node fetches the rest when there is room
+			} else if err != nil && (!salvage || !errors.Is(err, ErrDamaged)) {
 				return nil, err
 			}
 		}

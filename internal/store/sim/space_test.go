@@ -297,3 +297,146 @@ func TestTrimsMakeRoomOnDisksWithNoneAtAll(t *testing.T) {
 		})
 	}
 }
+
+// fillThinly writes scattered blocks until there is no room, and returns their numbers.
+func (a *attached) fillThinly() (written []int64) {
+	a.c.Helper()
+	for i := int64(1); ; i++ {
+		number := i * 2654435761 % (meta.MaxSize / block.Size)
+		if err := a.tryWrite(number, 1); errors.Is(err, block.ErrNoSpace) {
+			return written
+		} else {
+			a.c.must(err)
+		}
+		written = append(written, number)
+	}
+}
+
+// attachWholeTo is attachWhole for any volume, which it makes if need be.
+func (c *cluster) attachWholeTo(name string) *attached {
+	c.Helper()
+	if err := c.admin.DB.CreateVolume(c.Context(), name, meta.MaxSize, 3); !errors.Is(err, meta.ErrExists) {
+		c.must(err)
+	}
+	h := c.newHost(name)
+	h.config.ExtentSlots = 0
+	v, err := h.attach(name)
+	c.must(err)
+	return &attached{v, h, c, map[int64]uint64{}}
+}
+
+func (c *cluster) resize(size int64) {
+	for _, m := range c.nodes {
+		m.drive.set(func(d *drive) { d.size = size })
+	}
+}
+
+func TestAThinVolumeThatFillsTheDisksCanBeTrimmedWithoutEnd(t *testing.T) {
+	bulky(t)
+	for _, reserve := range []string{"whole", "taken by something else"} {
+		t.Run("the reserve is "+reserve, func(t *testing.T) {
+			simulate(t, 3, func(c *cluster) {
+				const size = 16 << 20
+				c.resize(size)
+				neighbour, a := c.attachWholeTo("neighbour"), c.attachWholeTo(volumeName)
+				neighbour.write(0, 200)
+				written := a.fillThinly()
+				time.Sleep(10 * time.Second)
+				s, data := c.status(), int64(len(written)+200)*block.Size
+				if data < size*5/8 || s.Live < data || s.Live > data+data/100 || s.Nodes[0].FreeBytes < size/5 {
+					c.Fatalf("with %d bytes written: %+v", data, s)
+				}
+				for _, m := range c.nodes {
+					if reserve != "whole" {
+						m.drive.set(func(d *drive) { d.taken = d.freeLocked() })
+					}
+				}
+				// Each takes a slot, and together they would take the reserve twice. Few free anything.
+				for i := range 2000 {
+					c.within(5*time.Second, "a trim", func() {
+						if a.trim(written[i]+int64(min(i%50, 1)), 1); i%10 == 0 {
+							neighbour.trim(int64(1000+i), 1)
+						}
+					})
+					if i%100 == 99 {
+						c.must(a.Close(c.Context()))
+						next := c.attachWholeTo(volumeName)
+						next.want, a = a.want, next
+					}
+				}
+				a.verify()
+				neighbour.trim(0, 100)
+				neighbour.verify()
+
+				for _, number := range written[:len(written)/2] {
+					a.trim(number, 1)
+				}
+				time.Sleep(20 * time.Second)
+				if again := len(neighbour.fillThinly()); reserve == "whole" && again < len(written)*2/5 || again == 0 {
+					c.Errorf("trimming half of %d blocks made room for %d", len(written), again)
+				}
+				a.verify()
+			})
+		})
+	}
+}
+
+func TestVolumesThatCollectTogetherDoNotExhaustTheReserve(t *testing.T) {
+	bulky(t)
+	simulate(t, 3, func(c *cluster) {
+		const size, each = 64 << 20, 1000 // an extent's worth, and a quarter of the reserve
+		c.resize(size)
+		var volumes []*attached
+		for i := range 11 {
+			volumes = append(volumes, c.attachWholeTo(fmt.Sprint("v", i)))
+			volumes[i].write(0, each)
+		}
+		a := c.attachWholeTo(volumeName)
+		for next := int64(0); a.tryWrite(next, 100) == nil; next += 100 {
+		}
+		for _, v := range volumes {
+			v.trim(0, each/5)
+		}
+		time.Sleep(time.Minute)
+		if s := c.status(); s.Garbage > each/5*block.Size {
+			c.Errorf("the trimmed space has not come back: %+v", s)
+		}
+		a.write(1<<20, each)
+		for _, v := range volumes {
+			v.verify()
+		}
+	})
+}
+
+func TestScatteredWritesCostLittleToStoreAndToAttach(t *testing.T) {
+	bulky(t)
+	simulate(t, 3, func(c *cluster) {
+		const blocks = 2000
+		a := c.attachWhole("a")
+		for i := range int64(blocks) {
+			if a.write(i<<21, 1); i%100 == 0 {
+				time.Sleep(4 * time.Second) // for a checkpoint
+			}
+		}
+		c.must(a.Close(c.Context()))
+		c.wantStored(blocks * (slot.Size + 64))
+		a.takeOver("b")
+	})
+}
+
+func TestATakeoverNeedsNoRoom(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		a := c.attach("a", volumeName)
+		a.write(0, 10)
+		full := c.machineOf(c.openExtent().Replicas[2]).drive
+		full.set(func(d *drive) { d.taken = d.freeLocked() })
+		// The other copies take a write, and the writer dies before it can seal that off.
+		c.net.cut("a", etcdName, time.Hour)
+		go (&attached{a.Volume, a.host, c, map[int64]uint64{}}).tryWrite(100, 10) //nolint:errcheck // it cannot end well
+		time.Sleep(time.Second)
+		a.kill()
+		b := a.takeOver("b")
+		b.trim(0, 5)
+		b.verify()
+	})
+}

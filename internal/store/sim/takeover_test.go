@@ -241,8 +241,7 @@ func TestSalvageIsNeededToPassOverALostWrite(t *testing.T) {
 		h.config.Salvage = true
 		v, err := h.attach(volumeName)
 		c.must(err)
-		a.want[2] = 0
-		(&attached{v, h, c, a.want}).verify()
+		(&attached{v, h, c, a.want}).wantLost(2)
 	})
 }
 

@@ -85,7 +85,8 @@ func (l *log) fillLocked(b *batch, q *queue[change], limit int) bool {
 		}
 		b.changes, l.waiting = append(b.changes, *c), l.waiting-len(c.data)/block.Size
 		// Trims take effect last, and so would undo a later write of the batch.
-		last := c.conditional && c.kind == slot.Trims
+		// And pages may have room that trims may not.
+		last := c.conditional && c.kind == slot.Trims || c.kind == slot.Page && l.low
 		if q.pop(); last {
 			return false
 		}

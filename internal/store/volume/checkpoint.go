@@ -1,12 +1,11 @@
 package volume
 
 import (
-	"errors"
-
 	"github.com/farwire/farwire/internal/store/index"
 	"github.com/farwire/farwire/internal/store/meta"
-	"github.com/farwire/farwire/internal/store/peers"
 	"github.com/farwire/farwire/internal/store/slot"
+	"maps"
+	"slices"
 )
 
 // pageLog is a volume's log as its index sees it.
@@ -26,21 +25,28 @@ func (p *pageLog) Write(places []slot.Place, pages []byte) error {
 	return err
 }
 
-func (p *pageLog) Low() bool {
-	p.v.mu.Lock()
-	defer p.v.mu.Unlock()
-	return p.v.log.open.low
-}
+func (p *pageLog) Low() bool { return p.v.isLow() }
 
-func (v *Volume) load(root meta.Root) (err error) {
+// load reads a checkpoint. Given a salvager, it does without the pages that are lost.
+func (v *Volume) load(root meta.Root, s *salvager) error {
 	stored := index.Root{Radix: root.Page, Pages: root.Pages, Since: root.Log, Usage: root.Usage, Mapped: root.Blocks, Lost: root.Lost}
 	for _, end := range root.History {
 		stored.Since = max(stored.Since, end)
 	}
 	v.history = root.History
-	v.index, _, err = index.Load(stored, &pageLog{v: v, read: func(places []slot.Place, b slot.Batch) ([]int, error) {
+	for _, id := range root.Absent {
+		v.absent[id] = nil
+	}
+	pages := &pageLog{v: v, read: func(places []slot.Place, b slot.Batch) ([]int, error) {
 		return nil, v.persist(v.deadline(), func() error { return v.fetch(places, b) })
-	}})
+	}}
+	if s != nil {
+		pages.read = s.fetch
+	}
+	loaded, damage, err := index.Load(stored, pages)
+	if v.index = loaded; damage != nil {
+		return s.repair(root, damage)
+	}
 	return err
 }
 
@@ -54,7 +60,7 @@ func (t *tidier) save(leave map[slot.ExtentID]bool) error {
 	v.mu.Unlock()
 	pages := &pageLog{v: v, read: func(places []slot.Place, b slot.Batch) ([]int, error) {
 		err := v.fetch(places, b)
-		if errors.Is(err, peers.ErrDamaged) {
+		if isGone(err) {
 			return []int{0}, nil // any will do: the index is then written afresh
 		}
 		return nil, err
@@ -63,7 +69,8 @@ func (t *tidier) save(leave map[slot.ExtentID]bool) error {
 	if err == nil {
 		err = v.writer.Checkpoint(v.ctx, meta.Root{
 			Pages: image.Pages, Page: image.Radix, Log: next, Synced: pages.synced,
-			Blocks: image.Mapped, Lost: image.Lost, Usage: image.Usage, History: v.historyOf(image.Usage, next),
+			Blocks: image.Mapped, Lost: image.Lost, Usage: image.Usage,
+			History: v.historyOf(image.Usage, next), Absent: slices.Sorted(maps.Keys(v.recheckAbsent())),
 		})
 	}
 	v.mu.Lock()

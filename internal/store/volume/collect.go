@@ -3,6 +3,7 @@ package volume
 import (
 	"cmp"
 	"errors"
+	"maps"
 	"slices"
 	"time"
 
@@ -18,12 +19,18 @@ type policy struct {
 	part    int // as in a quarter
 	extents int
 	slots   int
+	// On tight disks the part is borne in each extent, and not in the whole
+	// volume, beside which the reserves may be small.
+	tight bool
+	// With no room for more, only tiny extents are emptied.
+	cramped bool
 }
 
 var (
 	whileBusy = policy{part: 1, extents: 2}
 	whileIdle = policy{part: 4, slots: 64}
-	whileFull = policy{part: 16, slots: 16}
+	whileLow  = policy{part: 1, slots: 8, tight: true}
+	whileFull = policy{part: 16, slots: 8, tight: true}
 )
 
 const (
@@ -53,6 +60,7 @@ func (p *progress) note(garbage int) {
 type holding struct {
 	id            slot.ExtentID
 	live, garbage int
+	cost          int // of moving what is live
 }
 
 // holdings lists the extents that only this volume keeps.
@@ -73,12 +81,12 @@ func (t *tidier) holdings() (held []holding) {
 		if h.id == v.log.open.id {
 			h.garbage = v.log.open.acknowledged
 		}
-		h.live = v.index.Needs(h.id)
+		h.live, h.cost = v.index.Needs(h.id), v.index.CostOfLeaving(h.id)
 		if h.garbage = max(h.garbage-h.live, 0); h.live < tinyExtent {
 			h.garbage += extentOverhead
 		}
 	}
-	return slices.DeleteFunc(held, func(h holding) bool { return h.live > 0 && t.stuck[h.id] })
+	return slices.DeleteFunc(held, func(h holding) bool { return h.live > 0 && (t.stuck[h.id] || v.isAbsentLocked(h.id)) })
 }
 
 // victims chooses the extents that free most for least, up to a round's worth.
@@ -93,25 +101,35 @@ func (t *tidier) victims(p policy) (victims map[slot.ExtentID]bool, garbage int)
 	exhausted := t.progress.exhausted(garbage)
 	t.v.mu.Unlock()
 	borne := live/p.part + p.extents*t.v.ExtentSlots + min(p.slots, t.v.ExtentSlots)
-	if garbage <= borne || exhausted {
+	budget, left := max(t.v.ExtentSlots, live/16), garbage
+	if p.tight {
+		borne, budget = p.slots, tinyExtent
+		held = slices.DeleteFunc(held, func(h holding) bool {
+			passed := h.garbage*p.part < h.live || p.cramped && h.cost >= tinyExtent
+			if passed {
+				left -= h.garbage
+			}
+			return passed
+		})
+	}
+	if left <= borne || exhausted {
 		return nil, garbage
 	}
 	slices.SortFunc(held, func(a, b holding) int {
 		return cmp.Or(cmp.Compare(int64(a.live)*int64(b.garbage), int64(b.live)*int64(a.garbage)), cmp.Compare(a.id, b.id))
 	})
-	budget := max(t.v.ExtentSlots, live/16)
-	if p == whileFull {
-		budget = 1
-	}
-	victims, left := map[slot.ExtentID]bool{}, garbage
+	victims, freed := map[slot.ExtentID]bool{}, 0
 	for _, h := range held {
+		if e, _ := t.v.db.Extent(h.id); h.live > 0 && !slices.ContainsFunc(e.Replicas, t.v.Pool.Up) {
+			continue
+		}
 		if h.live > 0 && (moving >= budget || left <= borne/2 || h.garbage*p.part < h.live) {
 			break
 		}
-		if p == whileFull && h.live > 0 && garbage-left >= h.live {
+		if p.tight && h.live >= tinyExtent && freed >= h.live {
 			break // the move is better made once there is that room
 		}
-		victims[h.id], moving, left = true, moving+h.live, left-h.garbage
+		victims[h.id], moving, left, freed = true, moving+h.live, left-h.garbage, freed+h.garbage
 	}
 	return victims, garbage
 }
@@ -120,19 +138,21 @@ func (t *tidier) victims(p policy) (victims map[slot.ExtentID]bool, garbage int)
 func (t *tidier) mayFreeSpace() bool {
 	at := time.Duration(t.collected.Load())
 	victims, _ := t.victims(whileFull)
-	return at > 0 && time.Since(t.born)-at < freeingTime || len(victims) > 0
+	return at > 0 && time.Since(t.born)-at < freeingTime || len(victims) > 0 && !t.cramped.Load()
 }
 
 // collect does one round, if the policy calls for one: it moves what is live in
 // the victims through the log, and lets them go with a checkpoint.
 func (t *tidier) collect(p policy) (collected bool, err error) {
 	v := t.v
-	if at := time.Duration(t.collected.Load()); p == whileFull && at > 0 && time.Since(t.born)-at < freeingTime/6 {
-		return false, nil // the last round's room is not there yet
-	}
 	victims, garbage := t.victims(p)
-	if len(victims) == 0 {
-		return false, nil
+	room, err := t.allow(victims, p.tight)
+	if p.cramped = errors.Is(err, block.ErrNoSpace); p.cramped {
+		victims, _ = t.victims(p)
+		room, err = &allowance{v: v, tight: true}, nil
+	}
+	if t.cramped.Store(p.cramped); err != nil || len(victims) == 0 {
+		return false, err
 	}
 	v.mu.Lock()
 	open := v.log.open.id
@@ -142,20 +162,20 @@ func (t *tidier) collect(p policy) (collected bool, err error) {
 			return false, err
 		}
 	}
-	for next := int64(0); next < index.Blocks; {
-		var runs []index.Run
-		v.mu.Lock()
-		if needed := func(id slot.ExtentID) bool { return v.index.BlocksIn(id) > 0 }; anyKey(victims, needed) {
-			runs, next = v.index.Select(next, func(at slot.Place) bool { return victims[at.Extent()] })
-		} else {
-			next = index.Blocks
-		}
-		v.mu.Unlock()
-		if err := t.moveAll(runs); errors.Is(err, block.ErrNoSpace) {
-			break // the victims that hold nothing can still go
-		} else if err != nil {
-			return false, err
-		}
+	err = t.evict(victims, room)
+	stopped := errors.Is(err, block.ErrNoSpace)
+	if err != nil && !stopped {
+		return false, err
+	}
+	// Without room, the victims that hold next to nothing can still go.
+	v.mu.Lock()
+	maps.DeleteFunc(victims, func(id slot.ExtentID, _ bool) bool {
+		return v.index.BlocksIn(id) > 0 || stopped && v.index.CostOfLeaving(id) >= tinyExtent
+	})
+	v.mu.Unlock()
+	if stopped && len(victims) == 0 {
+		t.cramped.Store(true)
+		return false, nil
 	}
 	t.collected.Store(int64(time.Since(t.born)) + 1)
 	if err := t.save(victims); err != nil {
@@ -168,6 +188,25 @@ func (t *tidier) collect(p policy) (collected bool, err error) {
 	return true, nil
 }
 
+// evict moves the blocks that are in some extents.
+func (t *tidier) evict(victims map[slot.ExtentID]bool, room *allowance) error {
+	v := t.v
+	for next := int64(0); next < index.Blocks; {
+		var runs []index.Run
+		v.mu.Lock()
+		if anyKey(victims, func(id slot.ExtentID) bool { return v.index.BlocksIn(id) > 0 }) {
+			runs, next = v.index.Select(next, func(at slot.Place) bool { return victims[at.Extent()] })
+		} else {
+			next = index.Blocks
+		}
+		v.mu.Unlock()
+		if err := t.moveAll(runs, room); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 func anyKey[K comparable](set map[K]bool, test func(K) bool) bool {
 	for k := range set {
 		if test(k) {
@@ -177,7 +216,7 @@ func anyKey[K comparable](set map[K]bool, test func(K) bool) bool {
 	return false
 }
 
-func (t *tidier) moveAll(runs []index.Run) error {
+func (t *tidier) moveAll(runs []index.Run, room *allowance) error {
 	for len(runs) > 0 {
 		var changes []change
 		var places []slot.Place
@@ -189,6 +228,9 @@ func (t *tidier) moveAll(runs []index.Run) error {
 			if run.First, run.Count, run.Place = run.First+int64(n), run.Count-int64(n), run.Place.Plus(n); run.Count == 0 {
 				runs = runs[1:]
 			}
+		}
+		if err := room.take(len(places)); err != nil {
+			return err
 		}
 		if err := t.move(changes, places); err != nil {
 			return err
@@ -202,7 +244,7 @@ func (t *tidier) move(changes []change, places []slot.Place) error {
 	v := t.v
 	b := slot.Batch{Tags: make([]byte, len(places)*slot.TagSize), Data: v.Get(len(places) * block.Size)}
 	defer v.Put(b.Data)
-	if err := v.fetch(places, b); errors.Is(err, peers.ErrDamaged) {
+	if err := v.fetch(places, b); isGone(err) {
 		v.Logger.Error("garbage collection passes over damage", "cause", err)
 		v.mu.Lock()
 		defer v.mu.Unlock()

@@ -72,7 +72,7 @@ func (v *Volume) readBlocks(first int64, data []byte, deadline time.Time) (place
 			return err
 		}
 		err := v.fetch(places, b)
-		if errors.Is(err, peers.ErrDamaged) {
+		if isGone(err) {
 			v.mu.Lock()
 			defer v.mu.Unlock()
 			if !slices.Equal(places, v.placesLocked(first, b.Len())) {
@@ -97,28 +97,44 @@ func (v *Volume) readBlocks(first int64, data []byte, deadline time.Time) (place
 
 // fetch fills b from up to slot.PerCall places, with zeroes for no place.
 func (v *Volume) fetch(places []slot.Place, b slot.Batch) error {
-	byExtent := map[slot.ExtentID][]int{}
-	for i, at := range places {
-		if at == 0 {
-			clear(b.Block(i))
-		} else {
-			byExtent[at.Extent()] = append(byExtent[at.Extent()], i)
-		}
+	if slices.Contains(places, slot.Lost) {
+		return ErrLost
 	}
-	for _, id := range slices.Sorted(maps.Keys(byExtent)) {
-		indices := byExtent[id]
+	return byExtent(places, b, func(id slot.ExtentID, places []slot.Place, b slot.Batch) error {
 		e, exists := v.db.Extent(id)
 		if !exists {
 			return fmt.Errorf("extent %d has been deleted", id)
 		}
+		v.mu.Lock()
+		absent := v.isAbsentLocked(id)
+		v.mu.Unlock()
+		if absent {
+			return v.fetchAbsent(e, places, b)
+		}
+		return v.Pool.Fetch(v.ctx, e.Replicas, places, b)
+	})
+}
+
+// byExtent has fill get the slots of one extent at a time.
+func byExtent(places []slot.Place, b slot.Batch, fill func(slot.ExtentID, []slot.Place, slot.Batch) error) error {
+	groups := map[slot.ExtentID][]int{}
+	for i, at := range places {
+		if at == 0 {
+			clear(b.Block(i))
+		} else {
+			groups[at.Extent()] = append(groups[at.Extent()], i)
+		}
+	}
+	for _, id := range slices.Sorted(maps.Keys(groups)) {
+		indices := groups[id]
 		if len(indices) == len(places) {
-			return v.Pool.Fetch(v.ctx, e.Replicas, places, b)
+			return fill(id, places, b)
 		}
 		some, part := make([]slot.Place, len(indices)), slot.NewBatch(len(indices))
 		for j, i := range indices {
 			some[j] = places[i]
 		}
-		if err := v.Pool.Fetch(v.ctx, e.Replicas, some, part); err != nil {
+		if err := fill(id, some, part); err != nil {
 			return err
 		}
 		for j, i := range indices {

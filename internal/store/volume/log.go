@@ -31,6 +31,8 @@ type log struct {
 	open          openExtent
 	seals         []chan struct{} // each is closed when the open extent has been sealed
 	starved       bool            // fresh data waits for room
+	low           bool            // the disks were down to their reserves, when last heard from
+	pressed       bool            // a checkpoint is due, however little has changed
 	stopped       bool
 	gathering     gatherer
 
@@ -68,7 +70,11 @@ func (l *log) queueFor(c change) *queue[change] {
 func (l *log) queueLocked(c change) {
 	c.request.Parts++
 	l.waiting += len(c.data) / block.Size
-	l.queueFor(c).push(c)
+	if c.kind == slot.Page {
+		l.upkeep.pushFront(c) // on full disks, the trims there wait for it
+	} else {
+		l.queueFor(c).push(c)
+	}
 }
 
 type waiter chan struct{}
@@ -159,7 +165,10 @@ func (l *log) landLocked() {
 		b := *l.flying.front()
 		l.applyLocked(b)
 		l.open.acknowledged += b.slots()
-		l.open.low = l.open.low || b.low
+		if b.low && !l.open.low {
+			// Trims and pages get an extent of their own, which is cheap to free.
+			l.open.low, l.open.limit, l.low = true, l.open.sent, true
+		}
 		l.failures = 0
 		l.flying.pop()
 		l.gathering.landed(len(b.changes)+l.fresh.len(), time.Since(b.launched))
@@ -178,8 +187,19 @@ func (l *log) landLocked() {
 			l.queueFor(c).pushFront(c)
 		}
 	}
-	if peers.Is(rest[0].err, command.Full) && len(l.open.replicas) <= l.leastCopies() {
-		// Moved blocks would keep the trims in their batch from the last of the room.
+	if peers.Is(rest[0].err, command.Full) {
+		l.makeRoomLocked()
+	}
+	l.spare, l.flying = append(l.spare, rest...), queue[*batch]{}
+}
+
+// makeRoomLocked lets what can free space have the last of a disk's room.
+func (l *log) makeRoomLocked() {
+	l.low, l.pressed = true, true
+	l.v.tidier.wake.Raise()
+	l.upkeep.promote(func(c change) bool { return c.kind == slot.Page })
+	if len(l.open.replicas) <= l.leastCopies() {
+		// Moved blocks would hold up the trims in their batch.
 		l.failLocked(func(c change) error {
 			if c.kind == slot.Data && !c.fresh {
 				return block.ErrNoSpace
@@ -187,7 +207,6 @@ func (l *log) landLocked() {
 			return nil
 		})
 	}
-	l.spare, l.flying = append(l.spare, rest...), queue[*batch]{}
 }
 
 // holdsLocked reports whether the next append waits for more changes.

@@ -26,6 +26,13 @@ func (q *queue[T]) pop() {
 
 func (q *queue[T]) pushFront(item T) { q.items = slices.Insert(q.items, q.head, item) }
 
+// promote moves the urgent items to the front, and otherwise keeps the order.
+func (q *queue[T]) promote(urgent func(T) bool) {
+	first := slices.DeleteFunc(slices.Clone(q.all()), func(item T) bool { return !urgent(item) })
+	q.drop(urgent)
+	q.items = slices.Insert(q.items, q.head, first...)
+}
+
 // drop removes the items for which unwanted is true.
 func (q *queue[T]) drop(unwanted func(T) bool) {
 	q.items = q.items[:q.head+len(slices.DeleteFunc(q.all(), unwanted))]

@@ -11,9 +11,31 @@ import (
 	"github.com/farwire/farwire/internal/store/slot"
 )
 
+// open prepares the index, and then has what is lost looked for and listed.
+func (v *Volume) open(prepare func(*salvager) error) error {
+	var s *salvager
+	if v.Salvage {
+		s = newSalvager(v)
+	}
+	if err := prepare(s); err != nil {
+		return withAdvice(err)
+	}
+	if s != nil {
+		s.survey(glance)
+	}
+	v.running.Go(func() {
+		if s != nil {
+			s.survey(thorough)
+		}
+		close(v.surveyed)
+		v.logLoss()
+	})
+	return nil
+}
+
 // recover seals what the last writer left open, loads the checkpoint and
 // replays the log after it.
-func (v *Volume) recover() error {
+func (v *Volume) recover(s *salvager) error {
 	if open := v.writer.Volume.Open; open != 0 {
 		err := v.persist(v.deadline(), func() error {
 			if err := v.Pool.Recover(v.ctx, open, v.Salvage); err != nil && !errors.Is(err, meta.ErrNotFound) {
@@ -23,7 +45,10 @@ func (v *Volume) recover() error {
 			return err
 		})
 		if err != nil {
-			return withAdvice(err)
+			return err
+		}
+		if s != nil {
+			s.checkTail(open)
 		}
 	}
 	var root meta.Root
@@ -36,16 +61,16 @@ func (v *Volume) recover() error {
 			}
 		}
 	})
-	if err := v.load(root); err != nil {
-		return withAdvice(err)
+	if err := v.load(root, s); err != nil {
+		return err
 	}
 	slices.Sort(ids)
 	v.log.next = root.Log
 	for _, id := range ids {
 		e, _ := v.db.Extent(id)
 		for span := range peers.Chunks(id, max(root.Log, slot.At(id, 0)).Slot(), e.Length) {
-			if err := v.replay(span); err != nil {
-				return withAdvice(err)
+			if err := v.replay(span, s); err != nil {
+				return err
 			}
 		}
 		v.log.next = slot.At(id+1, 0)
@@ -54,52 +79,95 @@ func (v *Volume) recover() error {
 }
 
 func withAdvice(err error) error {
-	if _, fromNode := errors.AsType[*peers.Error](err); fromNode || errors.Is(err, peers.ErrDamaged) {
-		return fmt.Errorf("%w\nBring the missing nodes back. If they are lost, --salvage goes on with what is left, and may lose recent writes", err)
+	if _, fromNode := errors.AsType[*peers.Error](err); fromNode || isGone(err) {
+		return fmt.Errorf("%w\nBring the missing nodes back. If they are lost, --salvage goes on with what is left, and lists what is lost", err)
 	}
 	return err
 }
 
-// replay takes only the tags, which a node has checked, and whole slots where
-// they are trims or that node's copy is damaged.
-func (v *Volume) replay(span slot.Span) error {
-	var tags slot.Batch
-	err := v.persist(v.deadline(), func() (err error) {
-		e, _ := v.db.Extent(span.Place.Extent())
-		err = meta.ErrFenced // only another writer can have let it be deleted
-		for _, disk := range v.Pool.Sources(e.Replicas) {
-			if tags, err = v.Pool.Scan(v.ctx, disk, span); err == nil {
-				break
-			}
+// scan returns the tags of a span, which a node has checked, and whole slots
+// where they are trims or that node's copy is damaged. With ErrDamaged it
+// returns the rest.
+func (v *Volume) scan(disks []slot.DiskID, span slot.Span) (b slot.Batch, err error) {
+	for _, disk := range v.Pool.Sources(disks) {
+		if b, err = v.Pool.Scan(v.ctx, disk, span); err == nil {
+			break
 		}
-		return err
-	})
+	}
 	if err != nil {
-		return err
+		return b, err
+	} else if len(disks) == 0 {
+		return slot.Batch{Tags: make([]byte, span.Count*slot.TagSize)}, fmt.Errorf("%v is %w", span.Place, peers.ErrDamaged)
 	}
-	whole := slot.NewBatch(1)
+	var wanted []slot.Place
 	for i := range span.Count {
-		at, tag := span.Place.Plus(i), tags.Tag(i)
-		if tag.Kind() == slot.None || tag.Kind() == slot.Trims {
-			tag = whole.Tag(0)
-			err := v.persist(v.deadline(), func() error { return v.fetch([]slot.Place{at}, whole) })
-			if errors.Is(err, peers.ErrDamaged) && v.Salvage {
-				v.Logger.Warn("a write is lost", "cause", err)
-				v.log.unsaved++
-			} else if err != nil {
-				return err
+		if kind := b.Tag(i).Kind(); kind == slot.None || kind == slot.Trims {
+			wanted = append(wanted, span.Place.Plus(i))
+		}
+	}
+	if len(wanted) == 0 {
+		return b, nil
+	}
+	whole := slot.NewBatch(len(wanted))
+	b.Data, err = make([]byte, span.Count*block.Size), v.Pool.Fetch(v.ctx, disks, wanted, whole)
+	for j, at := range wanted {
+		copy(b.Tag(int(at-span.Place)), whole.Tag(j))
+		copy(b.Block(int(at-span.Place)), whole.Block(j))
+	}
+	return b, err
+}
+
+func (v *Volume) replay(span slot.Span, s *salvager) (err error) {
+	var b slot.Batch
+	if s != nil {
+		b, err = s.scan(span)
+	} else {
+		err = v.persist(v.deadline(), func() (err error) {
+			e, exists := v.db.Extent(span.Place.Extent())
+			if !exists {
+				return meta.ErrFenced // only another writer can have let it be deleted
+			}
+			b, err = v.scan(e.Replicas, span)
+			return err
+		})
+	}
+	remains := s.remainsOf(span) // only a salvager gets this far with damage
+	for i := 0; i < span.Count && err == nil; i++ {
+		if at := span.Place.Plus(i); b.Tag(i).Kind() == slot.None {
+			v.replayDamaged(remains.guess(at))
+		} else {
+			err = v.replaySlot(at, b.Tag(i), trimsOf(b, i))
+		}
+	}
+	return err
+}
+
+// trimsOf returns the block of a slot of trims, or else nil.
+func trimsOf(b slot.Batch, i int) []byte {
+	if b.Tag(i).Kind() != slot.Trims {
+		return nil
+	}
+	return b.Block(i)
+}
+
+// replayDamaged marks as lost whatever a slot that is damaged in every copy may have changed.
+func (v *Volume) replayDamaged(guesses []guess) {
+	v.log.unsaved, v.log.pressed, v.untraced = v.log.unsaved+1, true, v.untraced || len(guesses) == 0
+	for _, g := range guesses {
+		if g.kind == slot.Data {
+			v.index.Set(slot.Range{First: g.block, Count: 1}, slot.Lost)
+		}
+		for _, r := range g.trims { // a hole is one either way
+			for _, run := range slices.Collect(v.index.Runs(r)) {
+				v.index.Set(run.Range, slot.Lost)
 			}
 		}
-		if err := v.replaySlot(at, tag, whole.Data); err != nil {
-			return err
-		}
 	}
-	return nil
 }
 
 func (v *Volume) replaySlot(at slot.Place, tag slot.Tag, data []byte) error {
 	set := func(r slot.Range, to slot.Place) error {
-		if r.First < 0 || r.Count < 0 || r.Count > meta.MaxSize/block.Size-r.First {
+		if !fits(r, meta.MaxSize/block.Size) {
 			return fmt.Errorf("%v names blocks beyond the largest volume", at)
 		}
 		v.index.Set(r, to)
@@ -121,4 +189,8 @@ func (v *Volume) replaySlot(at slot.Place, tag slot.Tag, data []byte) error {
 		return nil
 	}
 	return fmt.Errorf("%v is of kind %d, which this program does not know; upgrade farstore", at, tag.Kind())
+}
+
+func fits(r slot.Range, blocks int64) bool {
+	return r.First >= 0 && r.Count >= 0 && r.Count <= blocks-r.First
 }

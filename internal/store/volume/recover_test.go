@@ -23,6 +23,7 @@ func FuzzReplay(f *testing.F) {
 		copy(b.Data, stored[copy(b.Tags, stored):])
 		v := &Volume{index: index.New(), log: new(log)}
 		v.index.Set(slot.Range{Count: mapped}, slot.At(1, 0))
+		v.replayDamaged([]guess{guessFrom(b.Tag(0), b.Data, index.Blocks)})
 		if v.replaySlot(slot.At(2, 0), b.Tag(0), b.Data) != nil {
 			return
 		}

@@ -73,7 +73,7 @@ func (l *log) starve() {
 	v := l.v
 	now, hopeful := time.Now(), v.tidier.mayFreeSpace()
 	v.mu.Lock()
-	l.starved = true
+	l.starved, l.low = true, true
 	l.failLocked(func(c change) error {
 		if c.fresh && (!hopeful || now.After(c.deadline)) {
 			return block.ErrNoSpace
@@ -113,7 +113,7 @@ func (l *log) sealed(next openExtent, seals int) {
 	l.v.mu.Lock()
 	defer l.v.mu.Unlock()
 	if next.id != 0 {
-		l.next, l.starved = slot.At(next.id, 0), l.starved && next.low
+		l.next, l.starved, l.low = slot.At(next.id, 0), l.starved && next.low, next.low
 	} else if l.open.id != 0 {
 		l.next = slot.At(l.open.id+1, 0)
 	}

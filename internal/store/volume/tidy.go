@@ -16,6 +16,8 @@ import (
 const (
 	tidyEvery = time.Second     // while there is activity; an idle volume has no timer
 	idleAfter = 2 * time.Second // without a change from the user
+	// On low disks, the log since a checkpoint is kept to this part of an extent.
+	lowLog = 64
 )
 
 // tidier makes checkpoints and snapshots and collects garbage, one at a time.
@@ -31,7 +33,9 @@ type tidier struct {
 
 	collected atomic.Int64 // when garbage was last let go, in nanoseconds from born
 	born      time.Time
+	cramped   atomic.Bool // the last round had no room to move blocks
 
+	gaining     bool  // the last step collected something
 	uncommitted bool  // the last checkpoint failed
 	changes     int64 // the user's, when last counted
 	changedAt   time.Time
@@ -42,8 +46,11 @@ func newTidier(v *Volume) *tidier {
 	return &tidier{v: v, wake: wait.NewSignal(), tasks: make(chan func()), born: time.Now(), changedAt: time.Now(), stuck: map[slot.ExtentID]bool{}}
 }
 
-// dueLocked bounds what an attach must replay.
-func (t *tidier) dueLocked() bool { return t.v.log.unsaved >= t.v.ExtentSlots }
+// dueLocked bounds what an attach must replay, and what trims take of the reserves.
+func (t *tidier) dueLocked() bool {
+	l := t.v.log
+	return l.unsaved >= t.v.ExtentSlots || l.pressed || l.open.low && l.unsaved >= max(l.open.limit/lowLog, tinyExtent)
+}
 
 func (t *tidier) changedLocked() bool {
 	return t.v.log.unsaved > 0 || t.v.index.Dirty() || t.uncommitted
@@ -120,7 +127,8 @@ func (t *tidier) step(ticked bool) (settled bool, err error) {
 	if v.log.userChanges != t.changes {
 		t.changes, t.changedAt, t.progress = v.log.userChanges, time.Now(), progress{}
 	}
-	due, starved, open := t.dueLocked(), v.log.starved, v.log.open
+	due, starved, low, open := t.dueLocked(), v.log.starved, v.log.low, v.log.open
+	v.log.pressed = false
 	v.mu.Unlock()
 	idle := time.Since(t.changedAt) >= idleAfter
 	if asked := t.askedSnapshots(); due || len(asked) > 0 {
@@ -128,7 +136,7 @@ func (t *tidier) step(ticked bool) (settled bool, err error) {
 			return false, err
 		}
 	}
-	if !ticked && !starved && !due {
+	if !ticked && !starved && !due && !(low && t.gaining) {
 		return false, nil
 	}
 	if ticked && t.misplaced(open, idle) {
@@ -137,19 +145,22 @@ func (t *tidier) step(ticked bool) (settled bool, err error) {
 		}
 	}
 	policy := whileBusy
-	if starved {
+	switch {
+	case starved, low && idle:
 		policy = whileFull
-	} else if idle {
+	case low:
+		policy = whileLow
+	case idle:
 		policy = whileIdle
 	}
 	collected, err := t.collect(policy)
-	if collected && err == nil {
+	if t.gaining = collected && err == nil; t.gaining {
 		t.wake.Raise()
 	}
 	if err != nil || collected || !idle {
 		return false, err
 	}
-	return ticked, t.checkpoint(nil)
+	return ticked && !t.cramped.Load(), t.checkpoint(nil)
 }
 
 // misplaced reports whether the open extent should be sealed: so that the nodes
@@ -200,12 +211,20 @@ func (t *tidier) checkpoint(asked []meta.Snapshot) error {
 			return err
 		}
 	}
+	if len(asked) > 0 && v.isLow() {
+		return v.log.seal(v.ctx) // or the snapshots would keep the trims that follow
+	}
 	return nil
 }
 
 // finish leaves nothing for the next writer to recover.
 func (t *tidier) finish() error {
-	return cmp.Or(t.checkpoint(t.askedSnapshots()), t.v.log.seal(t.v.ctx))
+	v := t.v
+	err := t.checkpoint(t.askedSnapshots())
+	if v.isLow() && err == nil {
+		_, err = t.collect(whileLow) // nobody else would give the reserves back
+	}
+	return cmp.Or(err, v.log.seal(v.ctx))
 }
 
 // Collect frees the volume's garbage as it would if left idle. If ctx ends
@@ -213,7 +232,11 @@ func (t *tidier) finish() error {
 func (v *Volume) Collect(ctx context.Context) error {
 	for v.writer != nil {
 		err := v.tidier.do(ctx, func() error {
-			if more, err := v.tidier.collect(whileIdle); err != nil || !more {
+			policy := whileIdle
+			if v.isLow() {
+				policy = whileFull
+			}
+			if more, err := v.tidier.collect(policy); err != nil || !more {
 				return cmp.Or(err, errNoGarbage)
 			}
 			return nil

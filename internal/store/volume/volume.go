@@ -35,7 +35,7 @@ type Config struct {
 	Pool    *peers.Pool
 	Who     string        // shown to whoever else wants the volume
 	Timeout time.Duration // how long I/O waits for the cluster before it fails
-	Salvage bool          // attach even if acknowledged writes may be lost
+	Salvage bool          // attach with whatever is left, and have the rest read as lost
 	Logger  *slog.Logger
 	// ExtentSlots, if not zero, makes extents and checkpoint intervals shorter.
 	ExtentSlots int
@@ -66,6 +66,9 @@ type Volume struct {
 	reading sync.WaitGroup // calls for reads, which may have no goroutine
 	closing wait.Places    // a lock
 
+	surveyed chan struct{} // closed when all that is lost is known
+	untraced bool          // slots of the log are lost that name no block
+
 	log     *log
 	tidier  *tidier
 	partial [64]wait.Places // locks, by block, for writes of less than one
@@ -73,6 +76,7 @@ type Volume struct {
 	mu      sync.Mutex
 	index   *index.Index
 	history map[meta.VolumeID]slot.Place // as in the root that was loaded
+	absent  map[slot.ExtentID]*slotSet   // what a salvage could not reach; nil for all of an extent
 	readers map[slot.DiskID]*reader
 }
 
@@ -82,6 +86,7 @@ func newVolume(c Config, name string) *Volume {
 	c.Timeout, c.ExtentSlots = cmp.Or(c.Timeout, DefaultTimeout), cmp.Or(c.ExtentSlots, slot.PerExtent)
 	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler)).With("volume", name)
 	v := &Volume{Config: c, name: name, db: c.Pool.DB, closing: make(wait.Places, 1), readers: map[slot.DiskID]*reader{}}
+	v.absent, v.surveyed = map[slot.ExtentID]*slotSet{}, make(chan struct{})
 	v.ctx, v.fail = context.WithCancelCause(context.Background())
 	for i := range v.partial {
 		v.partial[i] = make(wait.Places, 1)
@@ -123,17 +128,17 @@ func AttachSnapshot(ctx context.Context, c Config, name string) (*Volume, error)
 		gone := func(s *meta.State) bool { return s.Snapshots[name].Created != snapshot.Created }
 		v.fail(cmp.Or(v.db.Await(v.ctx, gone), errors.New("the snapshot has been deleted")))
 	})
-	if err := v.start(ctx, func() error { return v.load(*snapshot.Root) }); err != nil {
+	if err := v.start(ctx, func(s *salvager) error { return v.load(*snapshot.Root, s) }); err != nil {
 		return nil, err
 	}
 	return v, nil
 }
 
-func (v *Volume) start(ctx context.Context, prepare func() error) error {
+func (v *Volume) start(ctx context.Context, prepare func(*salvager) error) error {
 	stop := context.AfterFunc(ctx, func() { v.fail(context.Cause(ctx)) })
 	err := v.vouch()
 	if err == nil {
-		err = prepare()
+		err = v.open(prepare)
 	}
 	if !stop() {
 		err = context.Cause(ctx)
@@ -212,7 +217,7 @@ func (v *Volume) persist(deadline time.Time, try func() error) error {
 			v.fail(err)
 		}
 		switch {
-		case err == nil, errors.Is(err, peers.ErrDamaged):
+		case err == nil, isGone(err):
 			return err
 		case time.Now().After(deadline):
 			return v.gaveUp(err)
