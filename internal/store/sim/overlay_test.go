@@ -146,3 +146,11 @@ func buildSeeded(t *testing.T, edits ...edit) seededBinary {
 	}
 	return seededBinary(path)
 }
+
+func TestAnEditThatDoesNotFitIsRefused(t *testing.T) {
+	for text, want := range map[string]string{"other": "0 times", "old old": "2 times"} {
+		if err := (overlay{"f.go": text}).apply("", []edit{{"f.go", "old", "new"}}); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("in %q: got %v; want an error with %q", text, err, want)
+		}
+	}
+}

@@ -26,7 +26,7 @@ import (
 
 var (
 	seedCount = flag.Uint64("seeds", 0, "how many seeds TestSeeds runs, from FARWIRE_SEED on; for TestTeeth, the most for each mutation")
-	tracePath = flag.String("trace", "", "write every event of the one seed of TestSeeds to this `file`")
+	tracePath = flag.String("events", "", "write every event of the one seed of TestSeeds to this `file`")
 )
 
 // seedBubbles is set only in the program that buildSeeded makes.
@@ -87,8 +87,8 @@ func (b seededBinary) run(seed uint64, flags ...string) result {
 	ctx, cancel := context.WithTimeout(context.Background(), hungAfter)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, string(b), append([]string{"-test.run=^TestOneSeed$"}, flags...)...)
-	// The collector would stop goroutines at moments that depend on real time.
-	cmd.Env = []string{fmt.Sprint("FARWIRE_SEED=", seed), "GOMAXPROCS=1", "GOGC=off", "TZ=UTC"}
+	// The collector would stop goroutines at moments that depend on real time. Only a run that has gone wild meets the limit.
+	cmd.Env = []string{fmt.Sprint("FARWIRE_SEED=", seed), "GOMAXPROCS=1", "GOGC=off", "GOMEMLIMIT=2GiB", "TZ=UTC"}
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGQUIT) } // for the goroutines' stacks
 	out, err := cmd.CombinedOutput()
 	out, text, _ := bytes.Cut(out, []byte(resultPrefix))
@@ -103,7 +103,7 @@ func (b seededBinary) run(seed uint64, flags ...string) result {
 	return r
 }
 
-// runMany runs seeds on all processors, and passes on each result until each returns false.
+// runMany runs seeds on all processors, and passes each result to a function until that returns false.
 func (b seededBinary) runMany(first, count uint64, each func(result) bool) {
 	var mu sync.Mutex
 	var all sync.WaitGroup
@@ -145,7 +145,7 @@ func TestSeeds(t *testing.T) {
 	}
 	first, program := testenv.Seed(t), buildSeeded(t)
 	if *seedCount == 1 {
-		r := program.run(first, "-trace="+*tracePath)
+		r := program.run(first, "-events="+*tracePath)
 		if t.Logf("trace %s\n%s", r.Digest, r.output); r.failed {
 			t.Fail()
 		}
@@ -182,7 +182,7 @@ func TestASeedReplays(t *testing.T) {
 		case r.failed:
 			t.Errorf("%s\n%s", replayCommand(r.seed), r.output)
 		case again.Digest != r.Digest:
-			t.Errorf("two runs of one seed differ: compare two files from `%s -trace FILE`. Either the store now depends on real time or "+
+			t.Errorf("two runs of one seed differ: compare two files from `%s -events FILE`. Either the store now depends on real time or "+
 				"on addresses, as in ranging over a map of pointers, or Go has changed in a way that seededGo does not cover", replayCommand(r.seed))
 		case seen[r.Digest]:
 			t.Errorf("seed %d has the trace of another seed", r.seed)
