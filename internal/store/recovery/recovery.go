@@ -38,9 +38,20 @@ type Config struct {
 func Prepare(ctx context.Context, c Config) (*Plan, error) {
 	var witnesses []witness
 	var said string
+	report := func(news string) {
+		if news != said {
+			said = news
+			c.Report(news)
+		}
+	}
 	began, heard := time.Now(), map[slot.DiskID]bool{}
 	for {
 		etcd, err := meta.Examine(ctx, c.Store)
+		if err != nil && time.Since(began) < c.Patience && !errors.Is(err, meta.ErrUnreadable) {
+			if report("Waiting for " + err.Error()); wait.For(ctx, pollEvery) {
+				continue
+			}
+		}
 		if err != nil {
 			return nil, err
 		}
@@ -70,13 +81,10 @@ func Prepare(ctx context.Context, c Config) (*Plan, error) {
 		case late || err != nil && !errors.Is(err, errNoCatalog):
 			return nil, errors.Join(err, unheard)
 		}
-		waiting := "Waiting for the nodes; start them if they are stopped."
 		if err == nil {
-			waiting = fmt.Sprintf("Heard %d of %d disks; waiting for %s.", len(plan.Heard), len(plan.Heard)+len(plan.Absent), join(plan.Absent))
-		}
-		if waiting != said {
-			said = waiting
-			c.Report(waiting)
+			report(fmt.Sprintf("Heard %d of %d disks; waiting for %s.", len(plan.Heard), len(plan.Heard)+len(plan.Absent), join(plan.Absent)))
+		} else {
+			report("Waiting for the nodes; start them if they are stopped.")
 		}
 		if !wait.For(ctx, pollEvery) {
 			return nil, context.Cause(ctx)

@@ -31,6 +31,7 @@ const (
 	volumeName   = "disk"
 	extentSlots  = 64
 	rebuildAfter = 15 * time.Second
+	endless      = 20 * time.Minute
 )
 
 var everything = flag.Bool("everything", false, "leave nothing out for the race detector")
@@ -48,6 +49,11 @@ type cluster struct {
 	tune    func(*node.Config)
 	running sync.WaitGroup
 	drives  sync.Map // every one that a node has opened, by its disk's ID
+	// A recovery calls for a new admin.
+	admins struct {
+		sync.Mutex
+		all []*peers.Pool
+	}
 }
 
 type machine struct {
@@ -90,24 +96,34 @@ func simulateSeed(t *testing.T, seed uint64, nodes int, test func(*cluster)) {
 		var log lockedBuffer
 		c := &cluster{T: t, dice: newDice(seed, 0), seed: seed, etcd: kvtest.NewMemory(), log: slog.New(slog.NewTextHandler(io.MultiWriter(&log, replayed), nil))}
 		c.net = &network{dice: newDice(seed, 1), ctx: ctx, trace: replayed, servers: map[string]*process{}, cuts: map[[2]string]time.Time{}}
+		lastLines := func() string {
+			log.Lock()
+			defer log.Unlock()
+			lines := strings.Split(log.String(), "\n")
+			return strings.Join(lines[max(len(lines)-60, 0):], "\n")
+		}
+		// A test that waits for ever would otherwise spin through virtual time.
+		defer time.AfterFunc(endless, func() { panic("the test does not end:\n" + lastLines()) }).Stop()
 		defer func() {
 			cancel()
 			c.running.Wait()
 			c.net.inFlight.Close()
-			if lines := strings.Split(log.String(), "\n"); t.Failed() {
-				t.Log(strings.Join(lines[max(len(lines)-60, 0):], "\n"))
+			if t.Failed() {
+				t.Log(lastLines())
 			}
 		}()
 		c.must(meta.Create(ctx, c.etcd))
-		db, err := meta.Open(ctx, c.etcd)
-		c.must(err)
-		defer db.Close()
-		c.admin = peers.Front(db, c.net.spawn("admin"))
-		defer c.admin.Close()
+		c.must(c.reconnect())
+		defer func() {
+			for _, admin := range c.admins.all {
+				admin.Close()
+				admin.DB.Close()
+			}
+		}()
 		for range nodes {
 			c.addNode("")
 		}
-		c.must(db.CreateVolume(ctx, volumeName, meta.MaxSize, 3))
+		c.must(c.admin.DB.CreateVolume(ctx, volumeName, meta.MaxSize, 3))
 		test(c)
 	})
 }

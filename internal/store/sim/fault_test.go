@@ -50,6 +50,8 @@ var faults = []fault{
 	{"a disk is wiped", 2, aim.wipeDisk, aim.expendable},
 	{"a directory is rolled back", 2, aim.rollBack, aim.mayRollBack},
 	{"a directory is rolled back for a takeover", 3, aim.rollBackForTakeover, aim.mayRollBackOpen},
+	{"etcd is restored from a backup", 1, aim.restoreEtcd, func(a aim) bool { return len(a.etcdBackups) > 0 }},
+	{"etcd is lost", 1, aim.loseEtcd, nil},
 }
 
 func (a aim) blackOut() {
@@ -119,7 +121,7 @@ func (a aim) fillByVolume() {
 func (a aim) drain() {
 	id := a.node.drive.diskID()
 	set := func(draining bool) {
-		_ = a.admin.DB.ChangeDisk(a.Context(), id, func(d *meta.Disk) { d.Draining = draining }) // it may have been forgotten
+		_ = a.adminDB().ChangeDisk(a.Context(), id, func(d *meta.Disk) { d.Draining = draining }) // it may have been forgotten
 	}
 	set(true)
 	a.after(a.span, func() { set(false) })

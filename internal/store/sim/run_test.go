@@ -13,6 +13,7 @@ import (
 
 	"github.com/anishathalye/porcupine"
 
+	"github.com/farwire/farwire/internal/store/kv/kvtest"
 	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/status"
 	"github.com/farwire/farwire/internal/store/volume"
@@ -27,16 +28,19 @@ var faultRuns = flag.Uint64("runs", 6, "how many seeds to run in parallel with f
 // run is a workload on two hosts that vie for the volume, under faults.
 type run struct {
 	*cluster
-	ctx        context.Context // ends with the faults
-	clock      atomic.Int64
-	rolledBack time.Time
+	ctx         context.Context // ends with the faults
+	clock       atomic.Int64
+	rolledBack  time.Time
+	etcdBackups []kvtest.Backup
 
-	mu      sync.Mutex
-	history [cells][]porcupine.Operation
-	hosts   [2]*host
-	writers map[*volume.Volume]*tenure
-	hushed  map[string]time.Time // until when a host makes no request
-	tally   tally
+	mu         sync.Mutex
+	history    [cells][]porcupine.Operation
+	hosts      [2]*host
+	writers    map[*volume.Volume]*tenure
+	hushed     map[string]time.Time // until when a host makes no request
+	tally      tally
+	snapshot   string // one that must exist, since snapshotAt
+	snapshotAt time.Time
 }
 
 // tally counts what runs have done, by name.
@@ -115,7 +119,11 @@ func (r *run) strikeUntilTheEnd() {
 				m.drive.backUp()
 			}
 		}
+		if r.n(3) == 0 {
+			r.etcdBackups = append(r.etcdBackups, r.etcd.Backup())
+		}
 		rebuilt = max(rebuilt, total)
+		r.attendToHalt()
 		r.midRequest()
 		for tries := 0; tries < 4 && !r.strike(deck[r.n(len(deck))]); tries++ {
 		}
@@ -147,12 +155,21 @@ func (r *run) revive(m *machine) {
 
 // heal ends the faults that would last.
 func (r *run) heal() {
+	time.Sleep(time.Second)               // for the drains to be taken back
+	r.admin.DB.View(func(s *meta.State) { // which a recovery may have undone
+		for id, d := range s.Disks {
+			if d.Draining {
+				r.running.Go(func() { _ = r.adminDB().ChangeDisk(r.Context(), id, func(d *meta.Disk) { d.Draining = false }) })
+			}
+		}
+	})
 	r.net.set(func(n *network) { n.flaky = 0; clear(n.cuts) })
 	for range 3 { // a node may start only to report that its disk has failed
 		for _, m := range r.nodes {
 			r.revive(m)
 		}
 		time.Sleep(2 * meta.LeaseTime / 3)
+		r.attendToHalt()
 	}
 }
 

@@ -128,18 +128,29 @@ func (r *run) readNow(v *volume.Volume) error {
 
 // snapshots reads each snapshot some time after it was taken.
 func (r *run) snapshots() {
-	h, d := r.newHost("backup"), newDice(r.seed, 2)
-	defer h.kill()
+	d := newDice(r.seed, 2)
+	keep := func(name string) {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.snapshot, r.snapshotAt = name, time.Now()
+	}
 	for i := 0; wait.For(r.ctx, d.duration(10*time.Second)); i++ {
-		name, call := fmt.Sprint(volumeName, "@", i), r.clock.Add(1)
+		h, name, call := r.newHost("backup"), fmt.Sprint(volumeName, "@", i), r.clock.Add(1)
 		err := volume.Snapshot(r.ctx, h.config, name)
-		if finish := r.clock.Add(1); err == nil && wait.For(r.ctx, d.duration(8*time.Second)) {
+		finish := r.clock.Add(1)
+		if h.kill(); err == nil {
+			keep(name)
+		}
+		if err == nil && wait.For(r.ctx, d.duration(8*time.Second)) {
+			h = r.newHost("backup")
 			if v, err := h.attach(name); err == nil {
 				_ = r.readAll(v, call, func() int64 { return finish })
 				_ = v.Close(h.ctx)
 			}
+			h.kill()
 		}
-		for r.admin.DB.DeleteSnapshot(r.Context(), name) == nil {
+		keep("")
+		for r.adminDB().DeleteSnapshot(r.Context(), name) == nil {
 		}
 	}
 }

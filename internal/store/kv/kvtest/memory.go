@@ -12,7 +12,7 @@ import (
 	"github.com/farwire/farwire/internal/store/kv"
 )
 
-var errCompacted = errors.New("that revision has been compacted")
+var errCompacted = errors.New("that revision has been compacted, or the store restored")
 
 // Memory is a kv.Store.
 type Memory struct {
@@ -23,6 +23,7 @@ type Memory struct {
 	granted  kv.LeaseID
 	history  [][]kv.Item // the commits up to revision
 	revision int64
+	restores int
 	changed  chan struct{}
 }
 
@@ -96,15 +97,18 @@ func (m *Memory) writeLocked(writes []kv.Write) {
 
 // Watch implements kv.Store.
 func (m *Memory) Watch(ctx context.Context, after int64, apply func([]kv.Item)) error {
+	m.mu.Lock()
+	restores := m.restores
+	m.mu.Unlock()
 	for {
 		m.mu.Lock()
-		start, changed := len(m.history)-int(m.revision-after), m.changed
-		if start < 0 {
+		start, changed := min(len(m.history)-int(m.revision-after), len(m.history)), m.changed
+		if start < 0 || m.restores != restores {
 			m.mu.Unlock()
 			return errCompacted
 		}
 		changes := slices.Concat(m.history[start:]...)
-		after = m.revision
+		after = max(after, m.revision)
 		m.mu.Unlock()
 		if len(changes) > 0 {
 			apply(changes)
