@@ -5,6 +5,7 @@ package main
 import (
 	"archive/zip"
 	"bytes"
+	"fmt"
 	"io"
 	"net/http"
 	"os"
@@ -63,8 +64,8 @@ func TestAClusterIsManagedByItsCommands(t *testing.T) {
 	}
 }
 
-func unpackFixture(t *testing.T) string {
-	archive, err := zip.OpenReader("testdata/format-1.zip")
+func unpackFixture(t *testing.T, format int) string {
+	archive, err := zip.OpenReader(fmt.Sprintf("testdata/format-%d.zip", format))
 	must(t, err)
 	defer archive.Close()
 	dir := t.TempDir()
@@ -75,7 +76,7 @@ func unpackFixture(t *testing.T) string {
 // The fixture is described in testdata/README.md.
 func TestAStoredClusterOfFormatOneOpens(t *testing.T) {
 	t.Parallel()
-	dir := unpackFixture(t)
+	dir := unpackFixture(t, 1)
 	extents, err := filepath.Glob(filepath.Join(dir, "node2", nodeData, "*.extent"))
 	must(t, err)
 	damaged, err := os.OpenFile(extents[0], os.O_WRONLY, 0)
@@ -86,6 +87,10 @@ func TestAStoredClusterOfFormatOneOpens(t *testing.T) {
 
 	d := startDev(t, dir, "--scrub-every", "1000000h")
 	d.run(0, "1 blocks mended, 0 lost", "scrub")
+	d.expectFixture()
+}
+
+func (d *devCluster) expectFixture() {
 	blocks := func(values ...byte) (data []byte) {
 		for _, value := range values {
 			data = append(data, bytes.Repeat([]byte{value}, block.Size)...)
@@ -104,7 +109,7 @@ func TestADevDirectoryThatIsNotOursIsRefused(t *testing.T) {
 		{"node3/data/disk.json", `{"format":3}`, "upgrade farstore"},
 		{"node3/data/disk.json", `{"format":1,"cluster":"theirs","id":1}`, "another cluster"},
 	} {
-		dir := unpackFixture(t)
+		dir := unpackFixture(t, 1)
 		must(t, os.WriteFile(filepath.Join(dir, c.file), []byte(c.text), 0o600))
 		farstore(t, 2, c.want, "dev", "--dir", dir, "--nbd", "127.0.0.1:0")
 		if _, err := os.Stat(filepath.Join(dir, "node1", "pid")); err == nil {

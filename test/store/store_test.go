@@ -39,6 +39,8 @@ func TestFarstore(t *testing.T) {
 		{"shared_etcd", sharedEtcd},
 		{"one_machine", oneMachine},
 		{"dev_etcd_full", devEtcdFull},
+		{"etcd_is_lost", etcdIsLost},
+		{"disk_goes_away", diskGoesAway},
 		{"failover", failover},
 		{"limited_device", limitedDevice},
 		{"on_shm", travelsBy("")},

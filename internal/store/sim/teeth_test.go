@@ -29,6 +29,10 @@ var mutations = map[string]edit{
 	"guard/slow reads skip the checksum":  {"peers/read.go", "got.Valid(j, places[i])", "got.Tag(j).Kind() != slot.None"},
 	"guard/a move undoes a write":         {"volume/batch.go", "c.conditional && !l.unchangedLocked(c, b)", "false"},
 	"guard/one copy acknowledges":         {"node/serve.go", "cmp.Or(failures[:]...)", "failures[0]"},
+
+	"history/a disk ahead of etcd is admitted": {"meta/mark.go", "switch i := m.find(p.Run); {\n", "switch i := m.find(p.Run); {\ncase true:\nreturn nil\n"},
+	"history/a catalog is not synced":          {"disk/journal.go", "err = f.Sync()", "err = nil"},
+	"history/recovery takes any catalog":       {"recovery/plan.go", "return slices.MaxFunc(sound, better), nil", "return slices.MinFunc(histories, better), nil"},
 }
 
 // TestTeeth shows that the simulator would notice: with any of the mutations some seed fails, and fails in the same way again.
