@@ -140,7 +140,7 @@ func (o *devOptions) run(cmd *cobra.Command) (err error) {
 	}
 	defer c.close()
 	c.DB.View(func(s *meta.State) { layout.Cluster = s.Cluster.ID })
-	go func() { cancel(c.DB.Await(ctx, func(*meta.State) bool { return false })) }()
+	go func() { cancel(c.DB.Failure(ctx)) }()
 	if err := o.publish(dir, layout, where); err != nil {
 		return err
 	}

@@ -161,6 +161,7 @@ func (l nbdListener) serve(ctx context.Context, cmd *cobra.Command, c *client, n
 	defer stopMetrics()
 	serving, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
+	go func() { stop(c.DB.Failure(serving)) }()
 	for _, name := range named {
 		v, release, err := set.Use(ctx, name)
 		if err != nil {

@@ -168,6 +168,11 @@ func (db *DB) Err() error {
 	return db.broken
 }
 
+func never(*State) bool { return false }
+
+// Failure waits until Err has something to report, or ctx ends.
+func (db *DB) Failure(ctx context.Context) error { return db.Await(ctx, never) }
+
 // Await waits until the copy passes a test, which View's rules bind.
 func (db *DB) Await(ctx context.Context, test func(*State) bool) error {
 	for {
@@ -198,22 +203,24 @@ func (db *DB) update(ctx context.Context, body func(*tx) error) error {
 	if err != nil {
 		return err
 	}
-	attempts, wrote := 0, false
+	var last *tx
 	revision, err := transact(ctx, db.store, func(t *tx) error {
-		if attempts++; attempts == 1 {
+		repeated := last != nil
+		if last = t; !repeated {
 			t.seen[clusterKey] = known
 		} else if t.get(clusterKey, new(Cluster)); t.seen[clusterKey] != known {
 			return errSuperseded
 		}
-		refusal := body(t)
-		wrote = len(t.writes) > 0
-		return refusal
+		return body(t)
 	})
-	if errors.Is(err, errSuperseded) {
-		return db.awaitBriefly(ctx, func(*State) bool { return false }) // the copy finds out how
-	} else if err != nil {
+	switch cause := db.staleRead(last.seen, before); {
+	case cause != "":
+		return db.halt(ctx, cause)
+	case errors.Is(err, errSuperseded):
+		return db.awaitBriefly(ctx, never) // the copy finds out how
+	case err != nil:
 		return err
-	} else if wrote && revision <= before {
+	case len(last.writes) > 0 && revision <= before:
 		return db.halt(ctx, wentBack(before, revision-1))
 	}
 	return db.awaitBriefly(ctx, func(s *State) bool { return s.Revision >= revision })

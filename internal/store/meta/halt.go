@@ -56,7 +56,23 @@ func (db *DB) stepBackLocked(items []kv.Item, revision int64) (cause string) {
 	}
 	for _, item := range items {
 		if item.Revision <= db.state.Revision && db.items[item.Key].Revision != item.Revision {
-			return fmt.Sprintf("its key %q has gone back to revision %d", item.Key, item.Revision)
+			return keyWentBack(item.Key, item.Revision)
+		}
+	}
+	return ""
+}
+
+func keyWentBack(key string, to int64) string {
+	return fmt.Sprintf("its key %q has gone back to revision %d", key, to)
+}
+
+// staleRead says whether a transaction read anything older than the copy had shown before it.
+func (db *DB) staleRead(seen map[string]int64, before int64) (cause string) {
+	db.mu.RLock()
+	defer db.mu.RUnlock()
+	for key, revision := range seen {
+		if shown := db.items[key].Revision; revision != 0 && revision < shown && shown <= before {
+			return keyWentBack(key, revision)
 		}
 	}
 	return ""

@@ -140,7 +140,7 @@ func (n *Node) Run(ctx context.Context, self meta.Disk) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	go func() {
-		_ = n.DB.Await(ctx, func(*meta.State) bool { return false })
+		_ = n.DB.Failure(ctx)
 		cancel()
 	}()
 	self.ID, self.Home = n.ID(), n.Home
