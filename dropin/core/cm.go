@@ -6,13 +6,17 @@ package main
 import "C"
 
 import (
-	"context"
+	"math/rand/v2"
 	"net/netip"
 	"slices"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/farwire/farwire/internal/cm"
+	seam "github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/wire"
 	"github.com/farwire/farwire/verbs"
 )
 
@@ -25,16 +29,17 @@ const (
 	cmListening
 	cmAddrResolved
 	cmRouteResolved
-	cmRequested  // the program has yet to accept
-	cmConnecting // Dial, Accept or Resolve is under way
-	cmResponded  // the dial has succeeded, and the program has yet to confirm
+	cmCalling   // the peer has yet to answer
+	cmRequested // the program has yet to accept
+	cmResponded // the peer has accepted, and the program has yet to confirm
+	cmAccepted  // the peer has yet to confirm
 	cmConnected
 	cmEnded
 )
 
 func (s cmState) String() string {
 	return [...]string{
-		"idle", "bound", "listening", "resolved", "routed", "requested", "connecting", "answered", "connected", "ended",
+		"idle", "bound", "listening", "resolved", "routed", "calling", "requested", "answered", "accepted", "connected", "ended",
 	}[s]
 }
 
@@ -44,24 +49,23 @@ type cmID struct {
 	uid      C.__u64 // librdmacm's pointer to its own half
 	channel  *cmChannel
 	reported C.__u32
-	datagram bool
+	space    wire.CMPortSpace
+	kind     verbs.QPType
 	state    cmState
 
 	// Options.
-	reuseAddr, ipv6Only bool
-	class, ackTimeout   uint8
+	reuseAddr bool
+	oneFamily *bool // nil until it is set, or the ID is bound
+	class     uint8
 
 	local, remote netip.AddrPort
 	port          *cmPort // that it is bound to
 
-	request   *verbs.Request
-	peer      verbs.Endpoint
-	peerReads int // how many Reads the peer may have outstanding
-	// The connection is made with the program's QP, or else with a stand-in.
-	qp       *queuePair
-	carrier  *verbs.QP
-	cancel   context.CancelFunc
-	peerLeft bool // before the program learnt that it was connected
+	call        seam.Call
+	firstCalled time.Time
+	qp          *queuePair // that the program has connected to the peer
+	peerDevice  netip.AddrPort
+	own, peer   cm.Params // own holds the values that the two sides share, too
 }
 
 // cmEvent is an event for an ID. A connection request belongs to the listener, and brings a new ID.
@@ -79,7 +83,7 @@ var (
 	lastHandle C.__u32
 )
 
-func newID(channel *cmChannel, datagram bool) *cmID {
+func newID(channel *cmChannel, space wire.CMPortSpace, kind verbs.QPType) *cmID {
 	const defaultAckTimeout = 17 // 537 ms
 	// Handles are reused, as librdmacm indexes only the first 65,536.
 	if lastHandle >= 1<<16-1 && len(cmIDs) < 1<<15 {
@@ -87,7 +91,11 @@ func newID(channel *cmChannel, datagram bool) *cmID {
 	}
 	for lastHandle++; cmIDs[lastHandle] != nil; lastHandle++ {
 	}
-	id := &cmID{handle: lastHandle, channel: channel, datagram: datagram, ackTimeout: defaultAckTimeout}
+	id := &cmID{handle: lastHandle, channel: channel, space: space, kind: kind}
+	id.own = cm.Params{PSN: rand.Uint32() & max24, ACKTimeout: defaultAckTimeout, Timeout: max(retryFloor, cm.DefaultTimeout)}
+	if kind == verbs.UD {
+		id.own.Timeout = 0
+	}
 	cmIDs[id.handle] = id
 	return id
 }
@@ -115,13 +123,11 @@ func (id *cmID) destroy() {
 			event.newID.destroy()
 		}
 	}
-	if id.state == cmRequested {
-		report("rdma_destroy_id", id.request.Reject(nil))
+	if id.state == cmAccepted {
+		_ = id.call.Reject(wire.CMReasonConsumer, nil) // if the peer has just confirmed, it is disconnected instead
 	}
 	id.unbind()
-	id.hangUp()
-	id.dropQP()
-	id.state = cmEnded
+	id.end()
 }
 
 // cmCall is one write to a channel.
@@ -177,8 +183,7 @@ var cmCommands = map[C.__u32]struct {
 	C.RDMA_USER_CM_CMD_ACCEPT:        {"rdma_accept", (*cmCall).accept},
 	C.RDMA_USER_CM_CMD_REJECT:        {"rdma_reject", (*cmCall).reject},
 	C.RDMA_USER_CM_CMD_DISCONNECT:    {"rdma_disconnect", (*cmCall).disconnect},
-	// The device sees a first packet for itself.
-	C.RDMA_USER_CM_CMD_NOTIFY: {"rdma_notify", func(*cmCall) error { return nil }},
+	C.RDMA_USER_CM_CMD_NOTIFY:        {"rdma_notify", (*cmCall).notify},
 }
 
 //export fw_cm_command
@@ -195,6 +200,7 @@ func fw_cm_command(fd C.int, data unsafe.Pointer, size C.size_t) C.int {
 			cmChannels[fd] = &cmChannel{fd: int(fd)}
 		}
 		call.channel = cmChannels[fd]
+		handleCallEvents()
 		return command.run(call)
 	})
 }
@@ -214,11 +220,21 @@ func fw_cm_close(fd C.int) C.int {
 
 func (c *cmCall) createID() error {
 	a := decode[C.struct_rdma_ucm_create_id](c)
-	if a.ps != C.RDMA_PS_TCP && a.ps != C.RDMA_PS_UDP {
-		return unsupported("the port space is %#x; the device has RDMA_PS_TCP and RDMA_PS_UDP "+
-			"(librdmacm tries RDMA_PS_IB once as it starts, which does no harm)", a.ps)
+	kind, known := verbs.RC, true
+	switch a.ps {
+	case C.RDMA_PS_TCP:
+	case C.RDMA_PS_UDP:
+		kind = verbs.UD
+	case C.RDMA_PS_IB:
+		kind, known = qpTypes[uint32(a.qp_type)]
+	default:
+		known = false
 	}
-	id := newID(c.channel, a.ps == C.RDMA_PS_UDP)
+	if !known {
+		return unsupported("the port space is %#x and the QP type %d; the device has RDMA_PS_TCP, RDMA_PS_UDP and RDMA_PS_IB, "+
+			"for RC, UC and UD", a.ps, a.qp_type)
+	}
+	id := newID(c.channel, wire.CMPortSpace(a.ps), kind)
 	id.uid = a.uid
 	return respond(c, a.response, &C.struct_rdma_ucm_create_id_resp{id: id.handle})
 }
@@ -262,7 +278,7 @@ func (c *cmCall) setOption() error {
 	a := decode[C.struct_rdma_ucm_set_option](c)
 	return c.withID(a.id, func(id *cmID) error {
 		if a.level != C.RDMA_OPTION_ID || a.optname > C.RDMA_OPTION_ID_ACK_TIMEOUT {
-			return unsupported("the device lacks option %d of level %d", a.optname, a.level)
+			return refuse(unix.ENOSYS, "the device lacks option %d of level %d", a.optname, a.level)
 		}
 		size := C.__u32(1)
 		if a.optname == C.RDMA_OPTION_ID_REUSEADDR || a.optname == C.RDMA_OPTION_ID_AFONLY {
@@ -271,17 +287,23 @@ func (c *cmCall) setOption() error {
 		if a.optlen != size || a.optval < lowestAddress {
 			return invalid("optlen is %d and optval is %#x; want %d bytes", a.optlen, a.optval, size)
 		}
-		value := bytesAt(uint64(a.optval), int(size))
-		switch a.optname {
-		case C.RDMA_OPTION_ID_TOS:
-			id.class = value[0]
-		case C.RDMA_OPTION_ID_ACK_TIMEOUT:
-			id.ackTimeout = min(value[0], maxTimerCode)
-		case C.RDMA_OPTION_ID_REUSEADDR:
-			id.reuseAddr = [C.sizeof_int]byte(value) != [C.sizeof_int]byte{}
-		case C.RDMA_OPTION_ID_AFONLY:
-			id.ipv6Only = [C.sizeof_int]byte(value) != [C.sizeof_int]byte{}
-		}
-		return nil
+		return id.setOption(a.optname, bytesAt(uint64(a.optval), int(size)))
 	})
+}
+
+func (id *cmID) setOption(option C.__u32, value []byte) error {
+	on := slices.Max(value) != 0
+	switch {
+	case option == C.RDMA_OPTION_ID_TOS:
+		id.class = value[0]
+	case option == C.RDMA_OPTION_ID_ACK_TIMEOUT && id.kind == verbs.RC:
+		id.own.ACKTimeout = min(value[0], maxTimerCode)
+	case option == C.RDMA_OPTION_ID_REUSEADDR && (id.state == cmIdle || on && id.state != cmListening):
+		id.reuseAddr = on
+	case option == C.RDMA_OPTION_ID_AFONLY && id.state <= cmBound:
+		id.oneFamily = &on
+	default:
+		return invalid("option %d does not suit a %v ID that is %v", option, id.kind, id.state)
+	}
+	return nil
 }

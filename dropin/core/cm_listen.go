@@ -6,113 +6,105 @@ package main
 import "C"
 
 import (
-	"context"
-	"fmt"
+	"cmp"
+	"errors"
+	"math/rand/v2"
 	"net/netip"
+	"os"
 	"slices"
-	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
+	seam "github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/wire"
 	"github.com/farwire/farwire/verbs"
 )
 
-// listenGrace is how long a request waits for an ID that is bound to start listening.
-const listenGrace = 2 * time.Second
-
-type portKey struct {
-	datagram bool
-	number   uint16
-}
-
-// cmPort is a CM port that IDs of this process are bound to. It has a listener
-// from the start, since that is how a port is reserved among processes.
+// cmPort is a CM port that IDs of this process are bound to.
 type cmPort struct {
-	key      portKey
-	listener *verbs.Listener
-	ids      []*cmID
+	seam.Port
+	ids []*cmID
 }
 
-var cmPorts = map[portKey]*cmPort{}
+var cmPorts = map[wire.CMServiceID]*cmPort{}
 
-// parseAddress reads "HOST:PORT@UDPPORT", where the host may be empty.
-func parseAddress(text string) netip.AddrPort {
-	text, _, _ = strings.Cut(text, "@")
-	if strings.HasPrefix(text, ":") {
-		text = "[::]" + text
-	}
-	addr, _ := netip.ParseAddrPort(text) // package verbs wrote it
-	return addr
-}
+// maxCallerPorts leaves half of the dynamic ports to those who bind. Further callers share theirs.
+const maxCallerPorts = 8192
 
-func openPort(key portKey) (*cmPort, error) {
-	if p := cmPorts[key]; p != nil {
+// reserve returns a port of this process, which for 0 is a fresh one.
+func reserve(space wire.CMPortSpace, number uint16) (*cmPort, error) {
+	if p := cmPorts[space.Service(number)]; p != nil {
 		return p, nil
 	}
-	listen := device.Listen
-	if key.datagram {
-		listen = device.ListenDatagram
-	}
-	listener, err := listen(fmt.Sprintf(":%d", key.number))
+	port, err := switchboard.Reserve(space, number)
 	if err != nil {
 		return nil, err
 	}
-	key.number = parseAddress(listener.Addr()).Port()
-	p := &cmPort{key: key, listener: listener}
-	cmPorts[key] = p
-	go func() {
-		for {
-			request, err := listener.Next(context.Background())
-			if err != nil {
-				return
-			}
-			p.offer(request, true)
-		}
-	}()
+	p := &cmPort{Port: port}
+	cmPorts[space.Service(port.Number())] = p
 	return p, nil
 }
 
 // covers says whether requests for an address would reach the ID.
 func (id *cmID) covers(addr netip.Addr) bool {
 	own := id.local.Addr()
-	if own.IsUnspecified() {
-		return own.Is4() == addr.Is4() || own.Is6() && !id.ipv6Only
+	if isWildcard(own) {
+		return own.Is4() == addr.Is4() || !*id.oneFamily
 	}
 	return own.WithZone("") == addr.WithZone("")
 }
 
-// checkOverlap allows IDs to share an address only if all asked to, and none listens.
-func (p *cmPort) checkOverlap(id *cmID, listening bool) error {
+// checkOverlap lets IDs share a port by Linux's rules, and with its errors.
+func (p *cmPort) checkOverlap(id *cmID, addr netip.Addr, reuse bool) error {
 	for _, other := range p.ids {
-		shareable := id.reuseAddr && other.reuseAddr && other.state != cmListening
-		overlaps := other.covers(id.local.Addr()) || id.covers(other.local.Addr())
-		if other != id && overlaps && !shareable && (!listening || other.state == cmListening) {
+		switch theirs := other.local.Addr(); {
+		case other == id, reuse && other.reuseAddr, *id.oneFamily && *other.oneFamily && addr.Is4() != theirs.Is4():
+		case isWildcard(addr), isWildcard(theirs):
+			return refuse(unix.EADDRNOTAVAIL, "another ID is bound to %v", other.local)
+		case addr == theirs:
 			return refuse(unix.EADDRINUSE, "another ID is bound to %v", other.local)
 		}
 	}
 	return nil
 }
 
+func ipv6OnlyByDefault() bool {
+	setting, _ := os.ReadFile("/proc/sys/net/ipv6/bindv6only") // without it, Linux's default
+	return len(setting) > 0 && setting[0] == '1'
+}
+
 func (id *cmID) bind(addr netip.AddrPort) error {
-	if !addr.IsValid() {
-		return refuse(unix.EAFNOSUPPORT, "the address is neither IPv4 nor IPv6")
+	ip := addr.Addr()
+	if err := checkAddress("the local address", ip); err != nil {
+		return err
 	}
-	if ip := specific(addr.Addr()); ip.IsValid() {
+	if !isWildcard(ip) {
 		if _, _, err := device.Route(verbs.Path{Peer: netip.AddrPortFrom(ip, udpPort), Source: ip}); err != nil {
 			return refuse(unix.EADDRNOTAVAIL, "%v is not an address of the device: %v", ip, err)
 		}
 	}
-	p, err := openPort(portKey{id.datagram, addr.Port()})
+	p, err := reserve(id.space, addr.Port())
 	if err != nil {
 		return err
 	}
-	id.local = netip.AddrPortFrom(addr.Addr(), p.key.number)
-	if err := p.checkOverlap(id, false); err != nil {
-		id.local = netip.AddrPort{}
+	asked := id.oneFamily
+	id.oneFamily = cmp.Or(asked, new(ip.Is4() || ipv6OnlyByDefault()))
+	if err := p.checkOverlap(id, ip, id.reuseAddr); err != nil {
+		id.oneFamily = asked
 		return err
 	}
-	id.state, id.port, p.ids = cmBound, p, append(p.ids, id)
+	id.state, id.local, id.port, p.ids = cmBound, netip.AddrPortFrom(ip, p.Number()), p, append(p.ids, id)
+	return nil
+}
+
+// bindCaller is bind for an ID that will only call, to whose port no packet is routed.
+func (id *cmID) bindCaller(addr netip.AddrPort) error {
+	if addr.Port() != 0 || len(cmPorts) < maxCallerPorts {
+		if err := id.bind(addr); addr.Port() != 0 || !errors.Is(err, verbs.ErrAddrInUse) {
+			return err
+		}
+	}
+	id.state, id.local = cmBound, netip.AddrPortFrom(addr.Addr(), 0xc000+rand.N[uint16](0x4000))
 	return nil
 }
 
@@ -122,9 +114,12 @@ func (id *cmID) unbind() {
 		return
 	}
 	id.port, p.ids = nil, slices.DeleteFunc(p.ids, func(other *cmID) bool { return other == id })
-	if len(p.ids) == 0 {
-		delete(cmPorts, p.key)
-		report("rdma_destroy_id", p.listener.Close())
+	switch {
+	case len(p.ids) == 0:
+		delete(cmPorts, id.space.Service(p.Number()))
+		p.Close()
+	case !slices.ContainsFunc(p.ids, func(other *cmID) bool { return other.state == cmListening }):
+		report("rdma_destroy_id", p.Listen(nil))
 	}
 }
 
@@ -140,64 +135,48 @@ func (c *cmCall) bind() error {
 
 func (c *cmCall) listen() error {
 	return c.withID(decode[C.struct_rdma_ucm_listen](c).id, func(id *cmID) error {
-		err := id.needs(cmIdle, cmBound, cmListening)
-		if id.state == cmIdle {
-			err = id.bind(netip.AddrPortFrom(netip.IPv4Unspecified(), 0))
-		}
-		if err == nil {
-			err = id.port.checkOverlap(id, true)
-		}
-		if err == nil {
-			id.state = cmListening
-			logger.Debug("listening", "address", id.local)
-		}
-		return err
-	})
-}
-
-// offer gives a request to the ID that listens for it. The listener bounds how many are unanswered.
-func (p *cmPort) offer(request *verbs.Request, mayWait bool) {
-	mu.Lock()
-	defer mu.Unlock()
-	local := parseAddress(request.LocalAddr)
-	switch i := slices.IndexFunc(p.ids, func(id *cmID) bool { return id.state == cmListening && id.covers(local.Addr()) }); {
-	case i >= 0:
-		p.ids[i].announce(request, local)
-	case mayWait:
-		time.AfterFunc(listenGrace, func() { p.offer(request, false) })
-	default:
-		report("rejecting a request", request.Reject(nil))
-	}
-}
-
-func (id *cmID) announce(request *verbs.Request, local netip.AddrPort) {
-	child := newID(id.channel, id.datagram)
-	child.state, child.request, child.class, child.ackTimeout = cmRequested, request, id.class, id.ackTimeout
-	child.local, child.remote = local, parseAddress(request.RemoteAddr)
-	child.peer, child.peerReads = request.Peer, request.PeerReads
-	response := &C.struct_rdma_ucm_event_resp{event: C.CM_CONNECT_REQUEST}
-	if id.datagram {
-		child.describeDatagram(response, request.PrivateData, maxResolveData)
-	} else {
-		child.describeConnection(response, request.PrivateData, maxConnectData)
-		requests[child] = struct{}{}
-	}
-	id.channel.push(cmEvent{owner: id, newID: child, response: response})
-}
-
-func (c *cmCall) reject() error {
-	a := decode[C.struct_rdma_ucm_reject](c)
-	return c.withID(a.id, func(id *cmID) error {
-		if err := id.needs(cmRequested, cmResponded); err != nil {
+		if err := id.needs(cmIdle, cmBound); err != nil {
 			return err
 		}
-		if id.state == cmResponded {
-			id.hangUp() // Dial has confirmed the connection already
-		} else if err := id.request.Reject(bytesOf(&a.private_data)[:a.private_data_len]); err != nil {
+		if id.port == nil {
+			if err := id.bind(netip.AddrPortFrom(cmp.Or(id.local.Addr(), netip.IPv4Unspecified()), 0)); err != nil {
+				return err
+			}
+		}
+		p := id.port
+		if err := p.checkOverlap(id, id.local.Addr(), false); err != nil {
 			return err
 		}
-		id.dropQP()
-		id.state = cmEnded
+		if err := p.Listen(func(event seam.CallEvent) { postCallEvent(event, p) }); err != nil {
+			return err
+		}
+		id.state, id.reuseAddr = cmListening, false
+		logger.Debug("listening", "address", id.local)
 		return nil
 	})
+}
+
+// offer gives a request to the ID that listens for it.
+func (p *cmPort) offer(request *seam.CallEvent) {
+	kind := verbs.QPType(request.Type)
+	for _, id := range p.ids {
+		if id.state == cmListening && id.covers(request.Path.Local) && (id.kind == verbs.UD) == (kind == verbs.UD) {
+			id.announce(request, kind)
+			return
+		}
+	}
+	request.Call.Close()
+}
+
+func (id *cmID) announce(request *seam.CallEvent, kind verbs.QPType) {
+	child, peer := newID(id.channel, id.space, kind), &request.Remote
+	child.class = cmp.Or(id.class, peer.TrafficClass)
+	child.local = netip.AddrPortFrom(request.Path.Local, id.local.Port())
+	child.remote = netip.AddrPortFrom(request.Path.Remote.Addr(), request.Source.Port())
+	child.own.MTU, child.own.Retries, child.own.ACKTimeout = peer.MTU, peer.Retries, peer.ACKTimeout
+	child.begin(request.Call, cmRequested)
+	child.meet(request)
+	response := &C.struct_rdma_ucm_event_resp{event: C.CM_CONNECT_REQUEST}
+	child.describePeer(response)
+	id.channel.push(cmEvent{owner: id, newID: child, response: response})
 }

@@ -6,147 +6,128 @@ package main
 import "C"
 
 import (
-	"errors"
+	"net/netip"
 	"time"
 
+	seam "github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/verbs"
 )
 
-// The kernel's connection manager leaves the QP to librdmacm, but in package
-// verbs Dial and Accept move it themselves. This file joins the two.
-//
-// A listener's QP is moved to RTR and RTS before rdma_accept. joinRequest spots
-// that and leaves the verbs QP in Init, and its sends are held until Accept
-// returns. A dialler's QP is moved after the response, when Dial has done so
-// already. If the program names no QP that can be used, a stand-in carries the
-// connection: UCX, for one, connects its own QPs through the private data.
+// As on Linux, the connection manager only advises on a QP's attributes, and
+// librdmacm or the program sets them. A QP is known to belong to a connection
+// when it is given that connection's peer.
 
-var (
-	connections = map[*verbs.QP]*cmID{}
-	requests    = map[*cmID]struct{}{} // those that no QP has joined
+type peerQP struct {
+	addr netip.Addr
+	qpn  uint32
+}
 
-	standIns struct {
-		pd *verbs.PD
-		cq *verbs.CQ
-	}
-)
+var idsByPeer = map[peerQP]*cmID{}
 
-// joinRequest ties the QP to the request, if any, that came from the peer that it is being given.
-func (q *queuePair) joinRequest(next *C.struct_ibv_qp_attr) {
-	for id := range requests {
-		samePeer := id.peer.QPN == uint32(next.dest_qp_num) && id.remote.Addr().WithZone("") == gidAddr(&next.ah_attr.grh.dgid)
-		if samePeer && id.request.Type == q.kind {
-			delete(requests, id)
-			id.qp, q.conn = q, id
-			q.held.holding.Store(true)
-			return
-		}
+func (id *cmID) peerQP() peerQP { return peerQP{id.peerDevice.Addr().WithZone(""), id.peer.QPN} }
+
+// meet takes in the peer's request or reply.
+func (id *cmID) meet(e *seam.CallEvent) {
+	id.peer, id.peerDevice = e.Remote, e.Path.Remote
+	depth := uint8(readDepth())
+	id.own.ResponderResources, id.own.InitiatorDepth = min(id.peer.InitiatorDepth, depth), min(id.peer.ResponderResources, depth)
+	if id.kind != verbs.UD {
+		idsByPeer[id.peerQP()] = id
 	}
 }
 
-// takeQP chooses and prepares the QP that will carry the connection.
-func (id *cmID) takeQP(p *C.struct_rdma_ucm_conn_param, kind verbs.QPType) error {
-	q := qpsByNumber[uint32(p.qp_num)]
-	if q == nil || q != id.qp {
-		id.dropQP()
-	}
-	usable := q != nil && (q.conn == nil || q.conn == id) && q.Attr().State <= verbs.StateInit &&
-		(q.kind == kind || id.request == nil && q.kind == verbs.UC)
-	if usable {
-		id.qp, id.carrier, q.conn = q, q.QP, id
-	} else {
-		standIn, err := newStandIn(kind)
-		if err != nil {
-			return err
-		}
-		id.dropQP()
-		id.carrier = standIn
-	}
-	connections[id.carrier] = id
-	err := id.carrier.Modify(id.offer(p))
-	if err != nil {
-		id.dropQP()
-	}
-	return err
-}
-
-func (id *cmID) offer(p *C.struct_rdma_ucm_conn_param) verbs.QPAttr {
-	a := id.carrier.Attr()
-	a.State, a.Path.Source, a.Path.TrafficClass = verbs.StateInit, id.local.Addr(), id.class
-	if q := id.qp; q != nil && q.attr.qp_state != C.IBV_QPS_RESET {
-		a.Access = verbs.Access(q.attr.qp_access_flags & qpRights)
-	}
-	a.MaxReads, a.MaxPeerReads = atLeastOne(p.initiator_depth), atLeastOne(p.responder_resources)
-	setPatience(&a, C.uint8_t(id.ackTimeout), maxRetries)
-	// Programs such as fio leave rnr_retry_count at 0, and count on posting receives
-	// faster than a NIC can use them. A receiver that lacks a core cannot.
-	if a.RNRRetries = min(int(p.rnr_retry_count), maxRetries); a.RNRRetries == 0 && retryFloor > 0 {
-		a.RNRRetries = verbs.UnlimitedRNRRetries
-	}
-	// The kernel asks a peer for the longest wait between RNR retries. That is
-	// needed only when their number is limited, and is otherwise a stall.
-	if a.RNRDelay = rnrDelay(0); a.RNRRetries == verbs.UnlimitedRNRRetries {
-		a.RNRDelay = 640 * time.Microsecond
-	}
-	return a
-}
-
-func newStandIn(kind verbs.QPType) (qp *verbs.QP, err error) {
-	if standIns.pd == nil {
-		if standIns.pd, err = device.NewPD(); err != nil {
-			return nil, err
-		}
-	}
-	if standIns.cq == nil {
-		if standIns.cq, err = device.NewCQ(1); err != nil {
-			return nil, err
-		}
-	}
-	return standIns.pd.NewQP(verbs.QPConfig{Type: kind, SendCQ: standIns.cq, RecvCQ: standIns.cq, MaxSends: 1, MaxRecvs: 1})
-}
-
-// dropQP parts the ID from its QP.
-func (id *cmID) dropQP() {
-	q, carrier := id.qp, id.carrier
-	id.qp, id.carrier = nil, nil
-	delete(requests, id)
-	delete(connections, carrier)
-	switch {
-	case q != nil:
-		q.conn = nil
-		report("ibv_modify_qp", q.catchUp(carrier != nil))
-		q.releaseSends()
-	case carrier != nil:
-		report("closing a stand-in QP", carrier.Close())
+func (id *cmID) forgetPeer() {
+	if idsByPeer[id.peerQP()] == id {
+		delete(idsByPeer, id.peerQP())
 	}
 }
 
-// catchUp makes the moves that were left to the connection manager. If that was
-// tried and failed, the QP fails instead.
-func (q *queuePair) catchUp(tried bool) error {
-	shown := verbs.State(q.attr.qp_state)
-	if q.Attr().State != verbs.StateInit || shown < verbs.StateRTR || shown > verbs.StateRTS {
-		return nil
+// joinConnection completes the attributes of a QP that is moving to RTR, if its peer is that of a connection.
+func (q *queuePair) joinConnection(a *verbs.QPAttr) {
+	if id := idsByPeer[peerQP{a.Path.Peer.Addr().WithZone(""), a.PeerQPN}]; id != nil {
+		q.conn, id.qp = id, q
+		a.Path.Peer, a.Path.Source = id.peerDevice, id.local.Addr() // a GID has no room for a UDP port
+		id.call.Adopt(seam.Behind(q.QP).(seam.QP))
 	}
-	if tried {
-		return q.Modify(verbs.QPAttr{State: verbs.StateError})
-	}
-	err := q.step(&q.attr, verbs.StateRTR)
-	if shown == verbs.StateRTS {
-		err = errors.Join(err, q.step(&q.attr, shown))
-	}
-	return err
 }
 
-// leaveConnection follows the reset or closing of a QP, which has ended its connection.
 func (q *queuePair) leaveConnection() {
-	id := q.conn
-	if id == nil {
-		return
+	if q.conn != nil && q.conn.qp == q {
+		q.conn.qp = nil
 	}
-	delete(connections, id.carrier)
-	id.qp, id.carrier, q.conn = nil, nil, nil
-	if id.state != cmRequested {
-		id.disconnected()
+	q.conn = nil
+}
+
+// rnrRetries converts rnr_retry. Programs such as fio leave rnr_retry_count at 0,
+// and count on posting receives faster than a NIC can use them. A receiver that
+// lacks a core cannot, so it gets as many of Linux's delays as fit in retryFloor.
+func (q *queuePair) rnrRetries(asked C.uint8_t) int {
+	if asked == 0 && q.conn != nil {
+		return min(int(retryFloor/rnrDelay(0)), verbs.UnlimitedRNRRetries)
 	}
+	return int(asked)
+}
+
+// rnrDelay converts min_rnr_timer. The connection manager advises the longest, which
+// is needed only if the peer's retries are limited, and is otherwise a stall.
+func (q *queuePair) rnrDelay(asked C.uint8_t) time.Duration {
+	if asked == 0 && q.conn != nil && q.conn.own.RNRRetries == verbs.UnlimitedRNRRetries {
+		return 640 * time.Microsecond
+	}
+	return rnrDelay(asked)
+}
+
+// adviseRNRDelay follows rdma_accept, before which the QP is moved but the peer's retries are not known.
+func (id *cmID) adviseRNRDelay() error {
+	if q := id.qp; q != nil && q.state() == verbs.StateRTS {
+		return q.step(&q.attr, verbs.StateRTS)
+	}
+	return nil
+}
+
+func (id *cmID) addressAttr() C.struct_ib_uverbs_ah_attr {
+	return C.struct_ib_uverbs_ah_attr{is_global: 1, port_num: C.FW_PORT, grh: C.struct_ib_uverbs_global_route{
+		dgid: kernelGID(id.remote.Addr()), sgid_index: gidIndex(id.local.Addr()), hop_limit: hopLimit, traffic_class: C.__u8(id.class),
+	}}
+}
+
+// rights are what the peer may do through the connection's QP.
+func (id *cmID) rights() C.__u32 {
+	switch {
+	case id.state < cmCalling:
+		return 0
+	case id.own.ResponderResources == 0:
+		return C.IBV_ACCESS_REMOTE_WRITE
+	}
+	return qpRights
+}
+
+func (c *cmCall) initQPAttr() error {
+	a := decode[C.struct_rdma_ucm_init_qp_attr](c)
+	return c.withID(a.id, func(id *cmID) error {
+		own, peer := &id.own, &id.peer
+		r := &C.struct_ib_uverbs_qp_attr{qp_state: a.qp_state, port_num: C.FW_PORT}
+		switch {
+		case !id.hasDevice():
+			return invalid("the ID has no device yet; bind it to an address of one, or resolve the peer's")
+		case id.kind == verbs.UD:
+			r.qp_attr_mask, r.qkey = initAttrs, C.CM_UDP_QKEY
+		case id.state == cmEnded:
+			return invalid("the ID's connection has ended")
+		case a.qp_state == C.IBV_QPS_INIT || id.state < cmCalling:
+			r.qp_attr_mask, r.qp_access_flags = initAttrs, id.rights()
+		case id.state == cmCalling:
+			return invalid("the peer has not answered yet")
+		case a.qp_state == C.IBV_QPS_RTR:
+			r.qp_attr_mask, r.ah_attr, r.path_mtu = rtrAttrs, id.addressAttr(), C.__u32(mtuCode(own.MTU))
+			r.dest_qp_num, r.rq_psn, r.max_dest_rd_atomic = C.__u32(peer.QPN), C.__u32(own.PSN), C.__u8(own.ResponderResources)
+		case a.qp_state == C.IBV_QPS_RTS:
+			r.qp_attr_mask, r.sq_psn, r.max_rd_atomic = rtsAttrs, C.__u32(peer.PSN), C.__u8(own.InitiatorDepth)
+			r.timeout, r.retry_cnt, r.rnr_retry = C.__u8(own.ACKTimeout), C.__u8(own.Retries), C.__u8(peer.RNRRetries)
+		default:
+			return invalid("qp_state is %d; allowed: Init, RTR, RTS", a.qp_state)
+		}
+		r.qp_attr_mask = r.qp_attr_mask&^C.__u32(foreignAttrs[id.kind]) | C.IBV_QP_STATE
+		return respond(c, a.response, r)
+	})
 }

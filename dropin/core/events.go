@@ -110,9 +110,6 @@ func dispatch(event verbs.Event) {
 	default:
 		subject = event.SRQ
 	}
-	if id := connections[event.QP]; id != nil && event.Kind == verbs.EventDisconnected {
-		id.disconnected()
-	}
 	owner := owners[subject]
 	kind, isAsync := asyncKinds[event.Kind]
 	if owner == nil || !isAsync {

@@ -24,6 +24,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	seam "github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/verbs"
 )
 
@@ -104,7 +105,9 @@ func openDevice() error {
 	udpPort = portOf(info.Name)
 	shared.udp_port = C.int(udpPort)
 	addGIDs(info.Addrs...)
+	switchboard = seam.Behind(device).(seam.Switchboard)
 	go dispatchEvents()
+	go dispatchCallEvents()
 	return nil
 }
 

@@ -137,29 +137,15 @@ func (q *queuePair) modify(a *C.struct_ibv_qp_attr, mask attrMask) error {
 // apply makes the verbs QP follow the program's attributes.
 func (q *queuePair) apply(next *C.struct_ibv_qp_attr) error {
 	to := verbs.State(next.qp_state)
-	if to == verbs.StateReset || to == verbs.StateError {
-		err := q.Modify(verbs.QPAttr{State: to})
-		q.releaseSends()
-		if to == verbs.StateReset {
-			q.leaveConnection()
-			q.purgeCompletions()
-		}
-		return err
-	}
-	if to == verbs.StateRTR && q.conn == nil {
-		q.joinRequest(next)
-	}
-	if q.conn == nil || to > verbs.StateRTS {
+	if to != verbs.StateReset && to != verbs.StateError {
 		return q.step(next, to)
 	}
-	// Dial and Accept make the moves that librdmacm expects to make.
-	if q.conn.state < cmResponded {
-		return nil
+	err := q.Modify(verbs.QPAttr{State: to})
+	if to == verbs.StateReset {
+		q.leaveConnection()
+		q.purgeCompletions()
 	}
-	if peer := q.conn.peer.QPN; to == verbs.StateRTR && uint32(next.dest_qp_num) != peer {
-		return invalid("dest_qp_num is %#x, but the connection manager has connected the QP to %#x", next.dest_qp_num, peer)
-	}
-	return q.step(next, verbs.StateRTS)
+	return err
 }
 
 // step moves the verbs QP once, with those attributes that it still takes. The
@@ -168,25 +154,23 @@ func (q *queuePair) step(next *C.struct_ibv_qp_attr, to verbs.State) (err error)
 	a := q.Attr()
 	from := a.State
 	a.State, a.Access, a.QKey = to, verbs.Access(next.qp_access_flags&qpRights), uint32(next.qkey)
-	if q.kind == verbs.RC && next.qp_state >= C.IBV_QPS_RTR && q.conn == nil {
-		a.RNRDelay = rnrDelay(next.min_rnr_timer)
-	}
 	switch {
 	case from == verbs.StateInit && to == verbs.StateRTR && q.kind != verbs.UD:
 		if a.Path, err = pathOf(&next.ah_attr); err != nil {
 			return err
 		}
 		a.MTU, a.PeerQPN, a.RecvPSN = mtuBytes(next.path_mtu), uint32(next.dest_qp_num), uint32(next.rq_psn)
-		a.MaxPeerReads = atLeastOne(next.max_dest_rd_atomic)
+		a.MaxPeerReads = int(next.max_dest_rd_atomic)
+		q.joinConnection(&a)
 	case from == verbs.StateRTR && to == verbs.StateRTS:
 		a.SendPSN = uint32(next.sq_psn)
 		if q.kind == verbs.RC {
-			a.MaxReads, a.RNRRetries = atLeastOne(next.max_rd_atomic), int(next.rnr_retry)
+			a.MaxReads, a.RNRRetries = int(next.max_rd_atomic), q.rnrRetries(next.rnr_retry)
 			setPatience(&a, next.timeout, next.retry_cnt)
 		}
 	}
+	if q.kind == verbs.RC && to >= verbs.StateRTR {
+		a.RNRDelay = q.rnrDelay(next.min_rnr_timer)
+	}
 	return q.Modify(a)
 }
-
-// atLeastOne converts a depth of Reads. Common NICs take 0 for 1, and programs rely on it.
-func atLeastOne[T ~uint8](depth T) int { return max(int(depth), 1) }

@@ -17,10 +17,7 @@ import (
 	"cmp"
 	"encoding/binary"
 	"sync"
-	"sync/atomic"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/farwire/farwire/verbs"
 )
@@ -194,70 +191,25 @@ func fw_post_send(c *C.struct_ibv_qp, list *C.struct_ibv_send_wr, bad **C.struct
 		return report("ibv_post_send", err)
 	}
 	b := newBatch()
+	defer batches.Put(b)
 	for wr := list; wr != nil && err == nil; wr = wr.next {
 		err = b.addSend(q, wr)
 	}
-	if err != nil && bad == nil {
-		b.sends = b.sends[:0]
+	posted, postErr := 0, error(nil)
+	if bad != nil {
+		posted, postErr = q.PostSend(b.sends...)
+	} else if err == nil {
+		postErr = q.PostSendAll(b.sends...)
 	}
-	posted, postErr := q.post(b)
-	switch err = cmp.Or(postErr, err); {
-	case err == nil, exiting.Load():
+	if err = cmp.Or(postErr, err); err == nil || exiting.Load() {
 		return 0
-	case bad != nil:
+	}
+	if bad != nil {
 		for *bad = list; posted > 0; posted-- {
 			*bad = (*bad).next
 		}
-	case posted > 0:
-		// The program will think that none was posted, and might post some a second time.
-		logger.Warn("ibv_wr_complete could post only part of a batch, so the QP is now in Error", "qpn", q.Number(), "why", err)
-		report("ibv_wr_complete", q.Modify(verbs.QPAttr{State: verbs.StateError}))
 	}
 	return report("ibv_post_send", err)
-}
-
-// heldSends are requests posted to a QP that the program has moved to RTS, but
-// that Accept has yet to connect.
-type heldSends struct {
-	holding atomic.Bool
-	mu      sync.Mutex
-	batches []*batch
-	count   int
-}
-
-// post takes the batch, and returns how many of its requests were posted or held.
-func (q *queuePair) post(b *batch) (int, error) {
-	if h := &q.held; h.holding.Load() {
-		h.mu.Lock()
-		defer h.mu.Unlock()
-		if h.holding.Load() {
-			if h.count+len(b.sends) > int(q.cap.max_send_wr) {
-				return 0, refuse(unix.ENOMEM, "the send queue is full")
-			}
-			h.batches, h.count = append(h.batches, b), h.count+len(b.sends)
-			return len(b.sends), nil
-		}
-	}
-	defer batches.Put(b)
-	return q.PostSend(b.sends...)
-}
-
-// releaseSends posts what was held. A request that is refused only now fails the QP.
-func (q *queuePair) releaseSends() {
-	h := &q.held
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	for _, b := range h.batches {
-		if posted, err := q.PostSend(b.sends...); err != nil && q.Attr().State != verbs.StateReset {
-			report("ibv_post_send", err)
-			report("ibv_post_send", q.Modify(verbs.QPAttr{State: verbs.StateError}))
-			for _, wr := range b.sends[posted:] {
-				_, _ = q.PostSend(wr) // to be flushed, if it is valid
-			}
-		}
-	}
-	h.batches, h.count = nil, 0
-	h.holding.Store(false)
 }
 
 func postRecv(post func([]verbs.RecvWR) (int, error), list *C.struct_ibv_recv_wr, bad **C.struct_ibv_recv_wr) (err error) {

@@ -12,8 +12,7 @@ import (
 )
 
 // queuePair is an ibv_qp. Its attr is what the program has set and what
-// ibv_query_qp returns. The verbs QP follows attr, except while the connection
-// manager drives it.
+// ibv_query_qp returns, and the verbs QP follows it.
 type queuePair struct {
 	object
 	*verbs.QP
@@ -21,8 +20,7 @@ type queuePair struct {
 	cap       C.struct_ibv_qp_cap
 	signalAll bool
 	attr      C.struct_ibv_qp_attr
-	conn      *cmID // the connection that drives it, or has connected it
-	held      heldSends
+	conn      *cmID // whose peer it is connected to; nil if it was connected by hand
 
 	sendCQ, recvCQ *completionQueue
 }

@@ -18,7 +18,7 @@ type Params struct {
 	ResponderResources uint8  // Reads and atomics that this side serves at once
 	InitiatorDepth     uint8  // and that it issues at once
 	RNRRetries         uint8  // for the other side's QP
-	SRQ                bool
+	SRQ, FlowControl   bool
 
 	// The dialler alone chooses these, for both sides.
 	MTU          int   // bytes
@@ -98,7 +98,7 @@ func (c *Conn) send(msg wire.CMMessage) {
 func (c *Conn) message(kind wire.CMKind) wire.CMMessage {
 	p := &c.Local
 	msg := wire.CMMessage{
-		Kind: kind, GUID: c.m.config.GUID, QPN: p.QPN, PSN: p.PSN, QKey: p.QKey, SRQ: p.SRQ, Private: p.Private,
+		Kind: kind, GUID: c.m.config.GUID, QPN: p.QPN, PSN: p.PSN, QKey: p.QKey, SRQ: p.SRQ, FlowControl: p.FlowControl, Private: p.Private,
 		ResponderResources: p.ResponderResources, InitiatorDepth: p.InitiatorDepth, RNRRetries: min(p.RNRRetries, 7),
 	}
 	if p.Farwire {
@@ -112,7 +112,7 @@ func (c *Conn) learn(msg *wire.CMMessage, private []byte) {
 	c.remoteID = msg.LocalID
 	c.peerQP = peerQP{c.Path.Remote, msg.GUID, msg.QPN}
 	c.Remote = Params{
-		QPN: msg.QPN, PSN: msg.PSN, QKey: msg.QKey, SRQ: msg.SRQ, Private: bytes.Clone(private),
+		QPN: msg.QPN, PSN: msg.PSN, QKey: msg.QKey, SRQ: msg.SRQ, FlowControl: msg.FlowControl, Private: bytes.Clone(private),
 		ResponderResources: msg.ResponderResources, InitiatorDepth: msg.InitiatorDepth, RNRRetries: msg.RNRRetries,
 	}
 	if msg.ECE.Vendor == Vendor && (msg.Kind == wire.CMReq || c.Local.Farwire) {
@@ -174,6 +174,28 @@ func (c *Conn) Close(now rdma.Time) { c.abandon(now, wire.CMReasonConsumer, nil,
 // Abort is Close with a cause for Err, and a reason for the peer if it is told one.
 func (c *Conn) Abort(now rdma.Time, reason wire.CMReason, cause error) {
 	c.abandon(now, reason, nil, cause)
+}
+
+// Withdraw rejects a connection at any step before it is established, even
+// after this side has asked for it or accepted it.
+func (c *Conn) Withdraw(now rdma.Time, reason wire.CMReason, private []byte) error {
+	kind := wire.CMRej
+	if c.Type == rdma.UD {
+		kind = wire.CMSIDRRep
+	}
+	if c.state >= established {
+		return c.tooLate()
+	}
+	if err := checkPrivate(private, kind.PrivateSize()); err != nil {
+		return err
+	}
+	if c.state == replySent {
+		c.send(wire.CMMessage{Kind: wire.CMRej, Subject: wire.CMAboutOther, Reason: reason, Private: private})
+		c.end(now, errClosed)
+	} else {
+		c.abandon(now, reason, private, errClosed)
+	}
+	return nil
 }
 
 func (c *Conn) abandon(now rdma.Time, reason wire.CMReason, private []byte, cause error) {

@@ -37,7 +37,7 @@ func TestParametersCrossAndConnectionEnds(t *testing.T) {
 	for _, kind := range []rdma.QPType{rdma.RC, rdma.UC} {
 		n, client, server := pair(t)
 		offer := Params{
-			QPN: 5, PSN: 0xffffff, ResponderResources: 3, InitiatorDepth: 4, RNRRetries: 6, SRQ: true, MTU: 1024,
+			QPN: 5, PSN: 0xffffff, ResponderResources: 3, InitiatorDepth: 4, RNRRetries: 6, SRQ: true, FlowControl: true, MTU: 1024,
 			Retries: 5, ACKTimeout: 17, TrafficClass: 0x68, Farwire: true, Options: 0xfeedbeef, Private: bytes.Repeat([]byte{1}, 56),
 		}
 		answer := Params{QPN: 6, PSN: 7, ResponderResources: 4, InitiatorDepth: 2, RNRRetries: 1, Farwire: true, Options: 9, Private: bytes.Repeat([]byte{2}, 196)}
@@ -184,6 +184,21 @@ func TestRejectIsRepeated(t *testing.T) {
 	if private := expectReject(t, c.Err, wire.CMReasonConsumer); !bytes.HasPrefix(private, []byte("full\x00")) || len(server.conns) != 1 {
 		t.Fatalf("got %q, and the server saw %d requests", private, len(server.conns))
 	}
+}
+
+func TestAnAcceptanceCanBeWithdrawn(t *testing.T) {
+	n, client, server := pair(t)
+	client.react = ignore
+	c := client.dial(server)
+	n.run(soon)
+	s := server.conns[0]
+	n.must(s.Withdraw(n.now, wire.CMReasonVendor, []byte("sorry")))
+	n.run(soon)
+	client.expect(c, Replied, Ended)
+	if private := expectReject(t, c.Err, wire.CMReasonVendor); !bytes.HasPrefix(private, []byte("sorry\x00")) {
+		t.Fatalf("got %q", private)
+	}
+	expectError(t, s.Withdraw(n.now, wire.CMReasonConsumer, nil), rdma.ErrInvalid, `answered already`)
 }
 
 func TestUnmatchedRequestIsHeld(t *testing.T) {

@@ -210,7 +210,7 @@ func (c *Conn) Accept(now rdma.Time, local Params) error {
 	if err := c.CanAccept(local.Private); err != nil {
 		return err
 	}
-	local.Farwire = local.Farwire && c.Remote.Farwire
+	local.Farwire = local.Farwire && c.Remote.Farwire && c.Type != rdma.UD
 	c.Local = local
 	msg := c.message(c.replyKind())
 	c.Local.Private = nil // the caller's
@@ -246,15 +246,7 @@ func (c *Conn) Reject(now rdma.Time, private []byte) error {
 	if c.state != requestReceived && c.state != replyReceived {
 		return c.tooLate()
 	}
-	kind := wire.CMRej
-	if c.Type == rdma.UD {
-		kind = wire.CMSIDRRep
-	}
-	if err := checkPrivate(private, kind.PrivateSize()); err != nil {
-		return err
-	}
-	c.abandon(now, wire.CMReasonConsumer, private, errClosed)
-	return nil
+	return c.Withdraw(now, wire.CMReasonConsumer, private)
 }
 
 // refuse answers a request with msg's Reason, Info and Private, and ends it.

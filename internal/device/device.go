@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/estats"
+	"github.com/farwire/farwire/internal/memory"
 	"github.com/farwire/farwire/internal/rdma"
 )
 
@@ -94,6 +95,12 @@ type MR interface {
 // Reregisterer is an MR that can change in all but its keys.
 type Reregisterer interface {
 	Reregister(pd PD, buf []byte, base uint64, access rdma.Access) error
+}
+
+// Pierceable is an MR whose memory may be unmapped, in part or whole, while it is in use.
+type Pierceable interface {
+	// SetHoles applies memory.Table.SetHoles. Once it returns, nothing touches what the holes cover.
+	SetHoles(holes []memory.Hole)
 }
 
 // Rebased is an MR whose first address is not the one asked for. A NIC needs that

@@ -15,6 +15,7 @@ type Buffer struct {
 	region         *Region
 	offset, length int
 	generation     uint32
+	need           rdma.Access // the rights that it was checked for
 }
 
 // Len returns the size of the range.
@@ -24,15 +25,26 @@ func (b *Buffer) Len() int { return b.length }
 // the range's offset in it.
 func (b *Buffer) Region() (*Region, int) { return b.region, b.offset }
 
-// Bytes returns the memory, or false if its key has been revoked.
+// Bytes returns the memory, or false if its key has been revoked or a [Hole] is in the way.
 func (b *Buffer) Bytes() ([]byte, bool) {
 	if b.length == 0 {
 		return nil, true
 	}
-	if b.region.generation != b.generation {
-		return nil, false
+	data := b.From(0)
+	return data, len(data) == b.length
+}
+
+// From returns the contiguous memory that starts at offset, which is less than
+// Len, or nil if it has gone.
+func (b *Buffer) From(offset int) []byte {
+	switch r := b.region; {
+	case r.generation != b.generation:
+		return nil
+	case r.holes != nil:
+		return b.fromAmongHoles(offset)
+	default:
+		return r.data[b.offset+offset : b.offset+b.length]
 	}
-	return b.region.data[b.offset : b.offset+b.length], true
 }
 
 // List is the Buffers of one message, in order. The usual one needs no allocation.
@@ -66,11 +78,7 @@ func (l *List) From(offset int) []byte {
 		offset -= b.length
 		b = &l.rest[i]
 	}
-	data, ok := b.Bytes()
-	if !ok {
-		return nil
-	}
-	return data[offset:]
+	return b.From(offset)
 }
 
 // Read fills to from offset onward, and returns false if a key has been revoked.

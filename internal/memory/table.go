@@ -18,12 +18,13 @@ var (
 	ErrRange      = errors.New("the range is outside the key's memory")
 	ErrRights     = errors.New("the key lacks that right")
 	ErrUnmapped   = errors.New("the range is not mapped, or not writable")
-	ErrRevoked    = errors.New("the memory was deregistered or revoked while in use")
+	ErrRevoked    = errors.New("the memory was deregistered, revoked or unmapped while in use")
 )
 
 // Region is what a key opens: a memory region, or a window on one.
 type Region struct {
 	data         []byte
+	holes        []Hole // of the memory region, even in a window
 	base         uint64
 	domain       Domain
 	key          uint32
@@ -118,7 +119,7 @@ func (r *Region) revoke() {
 	if r.parent != nil {
 		r.parent.windows--
 	}
-	r.data, r.parent, r.boundQP, r.open = nil, nil, nil, false
+	r.data, r.holes, r.parent, r.boundQP, r.open = nil, nil, nil, nil, false
 	r.generation++
 }
 
@@ -211,5 +212,5 @@ func (r *Region) buffer(addr, length uint64, need rdma.Access) (Buffer, error) {
 	if addr < r.base || offset > size || length > size-offset {
 		return Buffer{}, ErrRange
 	}
-	return Buffer{region: r, offset: int(offset), length: int(length), generation: r.generation}, nil
+	return Buffer{region: r, offset: int(offset), length: int(length), generation: r.generation, need: need}, nil
 }

@@ -46,7 +46,7 @@ func (t *Table) Bind(domain Domain, qp any, window, region *Region, b *rdma.Bind
 		return fmt.Errorf("the region needs WindowBind, LocalWrite if peers are to write, and room for the range: %w", err)
 	}
 	window.revoke()
-	window.data, _ = target.Bytes()
+	window.data, window.holes = region.data[target.offset:][:target.length], region.holes
 	window.base, window.key, window.access, window.parent, window.open = b.Base, b.Key, b.Access, region, true
 	window.access |= region.access & rdma.OnDemand
 	window.parentOffset = target.offset

@@ -193,10 +193,7 @@ func (qp *QP) responseFrom(position uint64, want int) (data []byte, end uint64) 
 	if res.source.IsBacked() {
 		return qp.engine.readBacked(&res.source, int(position-res.start), min(want, int(res.end-position))), res.end
 	}
-	if data, ok := res.source.Bytes(); ok {
-		return data[position-res.start:], res.end
-	}
-	return nil, res.end
+	return res.source.From(int(position - res.start)), res.end
 }
 
 // stall holds the request stream until a receive is posted. The peer is told, so

@@ -106,6 +106,7 @@ func (qp *QP) place(data []byte) *refusal {
 	target, ok := in.target.Bytes()
 	rest := len(target) - in.offset
 	switch {
+	case !ok && in.target.Scatter(data, in.offset):
 	case !ok:
 		return accessRefusal(rdma.OpWrite, 0, in.target.Len(), memory.ErrRevoked)
 	case len(data) > rest:

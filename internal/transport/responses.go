@@ -122,11 +122,8 @@ func (qp *QP) addResponse(b *batch, res *resource) bool {
 		Opcode: readResponseOpcodes[index(res.next == res.first)][index(res.next+1 == res.packets)],
 		DestQP: qp.attr.PeerQPN, PSN: res.psn + res.next, MSN: res.msn, Syndrome: wire.AckNoCredits,
 	}
-	data, ok := res.source.Bytes()
 	offset := int(res.next) * qp.attr.MTU
-	if ok {
-		data = data[offset:min(len(data), offset+qp.attr.MTU)]
-	}
+	data, ok := res.source.Slice(offset, qp.attr.MTU)
 	if ok && res.source.IsBacked() {
 		data = qp.engine.readBacked(&res.source, offset, len(data))
 		ok = data != nil

@@ -25,6 +25,13 @@ func TestSoftRoCE(t *testing.T) {
 		mustContain(t, output, "by Soft-RoCE", "rdma link delete", "roce://:4792")
 	})
 
+	t.Run("linux.txt is what Linux prints", func(t *testing.T) {
+		// The program's exit is not awaited: Linux takes a minute to destroy an ID that accepted and then rejected.
+		program, lines := rxe.Guest.Start(t, "env", "HOST="+rxe.Guest.IPv4.String(), linuxProgram(t), "all"), linuxPrints(t)
+		program.AwaitOutput(t, lines[len(lines)-1])
+		mustPrintAsLinux(t, program.Output())
+	})
+
 	pairs := []pair{rping, perftest("write_bw", "-R"), perftest("send_lat", "-R")}
 	for _, tool := range perftestTools {
 		pairs = append(pairs, perftest(tool, ""))

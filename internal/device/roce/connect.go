@@ -38,7 +38,8 @@ type connection struct {
 // link is the Owner of a cm.Conn that the program knows of.
 type link struct {
 	conn *cm.Conn
-	qp   *qp // nil for a look-up, before Accept, and once the QP has left
+	qp   *qp   // nil for a look-up, before Accept, and once the QP has left
+	call *call // nil unless the program moves its QP itself
 
 	// A Dial, Accept or Resolve waits for settled, and then returns err.
 	settled   chan struct{}
@@ -169,6 +170,8 @@ func (d *Device) drainConnectionsLocked() {
 		case event.Kind == cm.Requested:
 			d.handleRequestedLocked(event.Conn)
 		case !known: // a request that the program never took
+		case l.call != nil:
+			l.call.handleLocked(event.Kind)
 		case event.Kind == cm.Replied:
 			d.handleRepliedLocked(l)
 		case event.Kind == cm.Established:
@@ -226,7 +229,9 @@ func (d *Device) await(ctx context.Context, l *link) error {
 // closeLinkLocked frees the link's QP for other uses, and tells the peer.
 func (d *Device) closeLinkLocked(l *link, cause error) {
 	l.settle(cause)
-	l.detach()
+	if l.detach(); l.call != nil {
+		l.call.tell(cm.Ended, cause)
+	}
 	l.conn.Close(d.now())
 	d.drainConnectionsLocked()
 }
@@ -234,8 +239,12 @@ func (d *Device) closeLinkLocked(l *link, cause error) {
 var errEnded = rdma.Errorf(rdma.ErrClosed, "the QP was closed, reset or disconnected while connecting")
 
 func (q *qp) endConnectionLocked() {
-	if q.link != nil {
-		q.device.closeLinkLocked(q.link, errEnded)
+	switch l := q.link; {
+	case l == nil:
+	case l.call != nil: // it outlives its QP
+		l.detach()
+	default:
+		q.device.closeLinkLocked(l, errEnded)
 	}
 }
 

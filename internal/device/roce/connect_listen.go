@@ -69,16 +69,23 @@ func (d *Device) Listen(addr device.Addr, datagram bool) (device.Listener, error
 	}
 	d.lock()
 	defer d.sendAndUnlock()
-	if addr.Port != 0 {
+	return onPort(addr.Port, func(port uint16) (device.Listener, error) {
+		addr.Port = port
 		return d.listenLocked(addr, datagram)
+	})
+}
+
+// onPort takes a port, or for 0 any that is free.
+func onPort[T any](port uint16, take func(port uint16) (T, error)) (none T, _ error) {
+	if port != 0 {
+		return take(port)
 	}
 	for i, first := uint16(0), randomPort(); i < dynamicPorts; i++ {
-		addr.Port = firstDynamicPort + (first+i)%dynamicPorts
-		if l, err := d.listenLocked(addr, datagram); !errors.Is(err, rdma.ErrAddrInUse) {
-			return l, err
+		if taken, err := take(firstDynamicPort + (first+i)%dynamicPorts); !errors.Is(err, rdma.ErrAddrInUse) {
+			return taken, err
 		}
 	}
-	return nil, rdma.Errorf(rdma.ErrAddrInUse, "all %d CM ports from %d up are in use; name a lower one", dynamicPorts, firstDynamicPort)
+	return none, rdma.Errorf(rdma.ErrAddrInUse, "all %d CM ports from %d up are in use; name a lower one", dynamicPorts, firstDynamicPort)
 }
 
 func (d *Device) checkListenAddr(addr device.Addr) error {
@@ -134,7 +141,7 @@ func (d *Device) handleRequestedLocked(c *cm.Conn) {
 		c.Abort(d.now(), wire.CMReasonVendor, err)
 		return
 	}
-	c.Listener.Owner.(*listener).signal()
+	c.Listener.Owner.(interface{ signal() }).signal()
 }
 
 func (l *listener) signal() {

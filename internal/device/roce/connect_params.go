@@ -83,14 +83,20 @@ func checkInit(qp *transport.QP, attr *rdma.QPAttr) error {
 // that long before it resends.
 const maxACKTimeout = 17
 
+// signed adds what tells a peer that this is Farwire.
+func (d *Device) signed(p cm.Params) cm.Params {
+	p.Farwire, p.Options = true, encodeOptions(d.mode, d.buffer())
+	return p
+}
+
 // params describes a QP in StateInit to its peer.
 func (q *qp) params(attr *rdma.QPAttr, private []byte) cm.Params {
-	p := cm.Params{
+	p := q.device.signed(cm.Params{
 		QPN: q.Number(), PSN: attr.SendPSN, Private: private, SRQ: q.srq,
 		ResponderResources: uint8(attr.MaxPeerReads), InitiatorDepth: uint8(attr.MaxReads),
 		Retries: uint8(attr.Retries), RNRRetries: uint8(attr.RNRRetries), ACKTimeout: maxACKTimeout,
-		TrafficClass: attr.Path.TrafficClass, Farwire: true, Options: encodeOptions(q.device.mode, q.device.buffer()),
-	}
+		TrafficClass: attr.Path.TrafficClass,
+	})
 	if attr.Timeout > 0 {
 		periods := time.Duration(attr.Retries + 1)
 		p.Timeout = min(attr.Timeout, rdma.Forever/periods) * periods

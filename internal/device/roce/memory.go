@@ -122,6 +122,13 @@ func (r *region) Reregister(to device.PD, buf []byte, base uint64, access rdma.A
 	return r.entry.Reregister(to.(*pd).domain, buf, base, access)
 }
 
+// SetHoles implements device.Pierceable.
+func (r *region) SetHoles(holes []memory.Hole) {
+	r.device.lock()
+	defer r.device.unlock()
+	r.device.engine.Keys.SetHoles(r.entry, holes)
+}
+
 // Close implements device.MR and device.MW. The engine touches memory only
 // under the lock, and checks the key each time.
 func (r *region) Close() error {

@@ -1,4 +1,4 @@
-/* What the test programs share. Each runs the case that its argument names, or lists its cases. */
+/* What the test programs share. Each runs the case that its argument names, or all of them, or lists them. */
 #include <infiniband/verbs.h>
 #include <poll.h>
 #include <stdbool.h>
@@ -31,15 +31,20 @@ static struct {
 	} \
 	static void function(void)
 
+static const char *running_case;
+
 int main(int argc, char **argv)
 {
+	setlinebuf(stdout);
 	for (__auto_type c = cases; c < last_case; c++) {
-		if (argc < 2)
+		if (argc < 2) {
 			puts(c->name);
-		else if (!strcmp(argv[1], c->name))
-			return c->run(), 0;
+		} else if (!strcmp(argv[1], c->name) || !strcmp(argv[1], "all")) {
+			running_case = c->name;
+			c->run();
+		}
 	}
-	return argc > 1;
+	return argc > 1 && !running_case;
 }
 
 #define ALL_ACCESS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC)
@@ -172,17 +177,27 @@ static inline void exchange(struct end *from, struct end *to, const char *text)
 	CHECK(next_completion(from).status == IBV_WC_SUCCESS);
 }
 
-/* Writes 8 bytes, and returns the status. */
-static inline int write_to(struct end *from, uint32_t lkey, void *source, uint32_t rkey, void *target)
+/* Carries out a Write or Read, and returns its status. */
+static inline int transfer(struct end *from, enum ibv_wr_opcode opcode, struct ibv_sge local, uint32_t rkey, void *remote)
 {
-	struct ibv_sge sge = { (uintptr_t)source, 8, lkey };
 	struct ibv_send_wr *bad, wr = {
-		.sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED,
-		.wr.rdma = { (uintptr_t)target, rkey },
+		.sg_list = &local, .num_sge = 1, .opcode = opcode, .send_flags = IBV_SEND_SIGNALED, .wr.rdma = { (uintptr_t)remote, rkey },
 	};
 
 	CHECK(!ibv_post_send(from->qp, &wr, &bad));
 	return next_completion(from).status;
+}
+
+/* These two move 8 bytes. */
+
+static inline int write_to(struct end *from, uint32_t lkey, void *source, uint32_t rkey, void *target)
+{
+	return transfer(from, IBV_WR_RDMA_WRITE, (struct ibv_sge){ (uintptr_t)source, 8, lkey }, rkey, target);
+}
+
+static inline int read_from(struct end *e, uint32_t rkey, void *source)
+{
+	return transfer(e, IBV_WR_RDMA_READ, (struct ibv_sge){ (uintptr_t)e->data, 8, e->mr->lkey }, rkey, source);
 }
 
 static inline bool is_readable(int fd, int timeout)

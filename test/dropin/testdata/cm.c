@@ -1,77 +1,14 @@
-/* The connection manager, under the system's librdmacm. */
-#include <arpa/inet.h>
-#include <fcntl.h>
-#include <rdma/rdma_cma.h>
-
-#include "check.h"
-
-static struct sockaddr *address(const char *host, int port)
-{
-	struct sockaddr_in6 *six = calloc(1, sizeof *six);
-
-	six->sin6_family = strchr(host, ':') ? AF_INET6 : AF_INET;
-	six->sin6_port = htons(port);
-	CHECK(inet_pton(six->sin6_family, host, strchr(host, ':') ? (void *)&six->sin6_addr : &((struct sockaddr_in *)six)->sin_addr));
-	return (struct sockaddr *)six;
-}
-
-static struct rdma_cm_id *new_id(void)
-{
-	struct rdma_cm_id *id;
-
-	CHECK(!rdma_create_id(CHECK(rdma_create_event_channel()), &id, NULL, RDMA_PS_TCP));
-	return id;
-}
-
-static char private_data[256];
-
-static struct rdma_cm_event expect(struct rdma_cm_id *id, enum rdma_cm_event_type type)
-{
-	struct rdma_cm_event *event, copy;
-
-	CHECK(is_readable(id->channel->fd, -1) && !rdma_get_cm_event(id->channel, &event));
-	if (event->event != type)
-		fprintf(stderr, "got %s (%d), not %s\n", rdma_event_str(event->event), event->status, rdma_event_str(type));
-	CHECK(event->event == type);
-	copy = *event;
-	if (event->param.conn.private_data)
-		memcpy(private_data, event->param.conn.private_data, event->param.conn.private_data_len);
-	rdma_ack_cm_event(event);
-	return copy;
-}
+/* The connection manager over loopback, and where it is kinder than Linux's. linux.c has what the two share. */
+#include "cm.h"
 
 static struct rdma_cm_id *new_listener(void)
 {
-	struct rdma_cm_id *id = new_id();
-
-	CHECK(!rdma_bind_addr(id, address("0.0.0.0", 0)) && rdma_get_src_port(id) && !rdma_listen(id, 1));
-	return id;
+	return listen_on(new_id(), "0.0.0.0");
 }
 
 static struct rdma_cm_id *route_to(int port)
 {
-	struct rdma_cm_id *id = new_id();
-
-	CHECK(!rdma_resolve_addr(id, NULL, address("127.0.0.1", port), 1000));
-	expect(id, RDMA_CM_EVENT_ADDR_RESOLVED);
-	CHECK(!rdma_resolve_route(id, 1000));
-	expect(id, RDMA_CM_EVENT_ROUTE_RESOLVED);
-	return id;
-}
-
-static struct end end_of(struct rdma_cm_id *id)
-{
-	struct end e = new_end_on(id->verbs);
-	struct ibv_qp_init_attr attr = { .send_cq = e.cq, .recv_cq = e.cq, .qp_type = IBV_QPT_RC, .cap = { DEPTH, DEPTH, 1, 1, 64 } };
-
-	CHECK(!rdma_create_qp(id, e.pd, &attr));
-	e.qp = id->qp;
-	return e;
-}
-
-static struct rdma_conn_param saying(const char *text)
-{
-	return (struct rdma_conn_param){ text, strlen(text) + 1, .responder_resources = 2, .initiator_depth = 3, .rnr_retry_count = 7 };
+	return find_route(new_id(), "127.0.0.1", port);
 }
 
 static struct rdma_cm_id *dial(int port, struct end *e)
@@ -85,8 +22,6 @@ static struct rdma_cm_id *dial(int port, struct end *e)
 	return id;
 }
 
-#define PORT(listener) ntohs(rdma_get_src_port(listener))
-
 CASE(a_server_may_send_as_soon_as_it_accepts)
 {
 	struct end near, far;
@@ -95,7 +30,6 @@ CASE(a_server_may_send_as_soon_as_it_accepts)
 	struct rdma_conn_param param = saying("welcome");
 
 	CHECK(!strcmp(private_data, "hello") && request.param.conn.qp_num == near.qp->qp_num);
-	CHECK(request.param.conn.responder_resources == 3 && request.param.conn.initiator_depth == 2);
 	far = end_of(request.id);
 	CHECK(!rdma_accept(request.id, &param));
 	post_text(&far, "at once");
@@ -120,7 +54,7 @@ CASE(a_slow_receiver_is_waited_for)
 	struct rdma_cm_id *server = expect(listener, RDMA_CM_EVENT_CONNECT_REQUEST).id;
 
 	far = end_of(server);
-	CHECK(!rdma_accept(server, &(struct rdma_conn_param){ .rnr_retry_count = 0 }));
+	CHECK(!rdma_accept(server, &(struct rdma_conn_param){ .rnr_retry_count = 0 })); /* as fio does */
 	expect(client, RDMA_CM_EVENT_ESTABLISHED);
 	CHECK(!ibv_req_notify_cq(near.cq, 0));
 	post_text(&near, "early");
@@ -129,20 +63,16 @@ CASE(a_slow_receiver_is_waited_for)
 	expect_text(&far, "early");
 }
 
-CASE(refusals)
+CASE(a_server_cannot_accept_a_client_that_has_left)
 {
-	enum { NO_LISTENER = 8, BY_PROGRAM = 28 };
-	struct end e;
-	struct rdma_cm_id *listener = new_listener(), *client = dial(PORT(listener), &e);
+	struct rdma_cm_id *listener = new_listener(), *client = dial(PORT(listener), &(struct end){});
+	struct rdma_cm_id *server = expect(listener, RDMA_CM_EVENT_CONNECT_REQUEST).id;
 
-	CHECK(!rdma_reject(expect(listener, RDMA_CM_EVENT_CONNECT_REQUEST).id, "busy", 5));
-	CHECK(expect(client, RDMA_CM_EVENT_REJECTED).status == BY_PROGRAM && !strcmp(private_data, "busy"));
-
-	client = dial(PORT(listener), &e);
-	CHECK(is_readable(listener->channel->fd, -1) && !rdma_destroy_id(listener));
-	expect(client, RDMA_CM_EVENT_REJECTED);
-
-	CHECK(expect(dial(9, &e), RDMA_CM_EVENT_REJECTED).status == NO_LISTENER);
+	CHECK(!rdma_destroy_id(client));
+	if (!rdma_accept(server, &(struct rdma_conn_param){}))
+		expect(server, RDMA_CM_EVENT_REJECTED);
+	else
+		CHECK(errno == EINVAL);
 }
 
 CASE(a_connected_server_may_listen_again)
@@ -165,27 +95,21 @@ CASE(a_connected_server_may_listen_again)
 
 CASE(bad_calls)
 {
-	struct rdma_cm_id *listener = new_listener(), *id = new_id();
+	struct rdma_cm_id *id = new_id();
 	struct rdma_cm_event *event;
 
-	FAILS_WITH(EADDRINUSE, rdma_bind_addr(id, address("127.0.0.1", PORT(listener))));
-	FAILS_WITH(EADDRNOTAVAIL, rdma_bind_addr(id, address("203.0.113.1", 0)));
 	FAILS_WITH(EOPNOTSUPP, rdma_join_multicast(id, address("230.0.0.1", 0), NULL));
 	fcntl(id->channel->fd, F_SETFL, O_NONBLOCK);
 	FAILS_WITH(EAGAIN, rdma_get_cm_event(id->channel, &event));
 	CHECK(!rdma_resolve_addr(id, NULL, address("203.0.113.1", 1), 1000)); /* the namespace has no route there */
 	CHECK(expect(id, RDMA_CM_EVENT_ADDR_ERROR).status == -ENETUNREACH);
-
-	id = route_to(PORT(listener));
-	FAILS_WITH(EINVAL, rdma_connect(id, &(struct rdma_conn_param){ private_data, 57 }));
-	FAILS_WITH(EINVAL, rdma_disconnect(id));
+	find_route(id, "127.0.0.1", 1); /* and it may try again */
 }
 
 CASE(one_port_for_each_family)
 {
 	struct rdma_cm_id *four = new_listener(), *six = new_id();
 
-	FAILS_WITH(EADDRINUSE, rdma_bind_addr(six, address("::", PORT(four))));
 	CHECK(!rdma_set_option(six, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &(int){ 1 }, sizeof(int)));
 	CHECK(!rdma_bind_addr(six, address("::", PORT(four))) && !rdma_listen(six, 1));
 	dial(PORT(four), &(struct end){});
