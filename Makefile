@@ -55,7 +55,7 @@ $(LIB)/libfarwire-core.so: $(OBJ)/core.a dropin/start.c dropin/start.map
 		--redefine-sym runtime.sigtable=farwire_go_sigtable --globalize-symbol farwire_go_sigtable \
 		$< $(OBJ)/core-started-by-us.a
 	$(CC) $(DROPIN_CFLAGS) -o $@ dropin/start.c $(OBJ)/core-started-by-us.a \
-		-Wl,--version-script,dropin/start.map -Wl,-z,defs -Wl,--strip-debug
+		-Wl,--version-script,dropin/start.map -Wl,--wrap=pthread_create -Wl,-z,defs -Wl,--strip-debug
 
 # Under sudo this builds nothing: root seldom has go on its PATH, and would leave its files in the clone.
 install: $(if $(SUDO_USER),,build)

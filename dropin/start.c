@@ -7,6 +7,7 @@
  * constructor and exposes two of its symbols, under the names below.
  */
 #include <elf.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/auxv.h>
 #include <unistd.h>
@@ -29,17 +30,52 @@ static int is_named(int signal, const char *name)
 	return entry->name_length > (intptr_t)strlen(name) && !strncmp(entry->name, name, strlen(name));
 }
 
-/* The runtime leaves alone a signal that has no flags. */
+/* The runtime leaves alone a signal that has no flags. Memory faults must be able to reach the shim's handler. */
 static int disown_signals(void)
 {
 	enum { GLIBC_CANCEL = 32, GLIBC_SETXID = 33 }; /* every thread must take these */
+	enum { GO_LEAVES_HANDLER = 1 << 4, GO_UNBLOCKS = 1 << 7 }; /* runtime._SigDefault and _SigUnblock */
 
-	if (!is_named(1, "SIGHUP") || !is_named(17, "SIGCHLD"))
+	if (!is_named(1, "SIGHUP") || !is_named(17, "SIGCHLD") || !(farwire_go_sigtable[SIGSEGV].flags & GO_UNBLOCKS))
 		return -1;
 	for (int signal = 1; signal < 65; signal++)
 		if (signal != GLIBC_CANCEL && signal != GLIBC_SETXID)
-			farwire_go_sigtable[signal].flags = 0;
+			farwire_go_sigtable[signal].flags = signal == SIGSEGV || signal == SIGBUS ? GO_LEAVES_HANDLER | GO_UNBLOCKS : 0;
 	return 0;
+}
+
+static struct fw_shared *shared;
+
+struct thread {
+	void *(*run)(void *);
+	void *argument;
+};
+
+static void *run_thread(void *given)
+{
+	struct thread thread = *(struct thread *)given;
+
+	shared->thread_begins();
+	free(given);
+	void *result = thread.run(thread.argument);
+	shared->thread_ends();
+	return result;
+}
+
+/* The Makefile sends the runtime's calls here, so that the shim can tell its threads from the program's. */
+__typeof__(pthread_create) __real_pthread_create, __wrap_pthread_create;
+
+int __wrap_pthread_create(pthread_t *id, const pthread_attr_t *attr, void *(*run)(void *), void *argument)
+{
+	struct thread *thread = malloc(sizeof *thread);
+
+	if (!thread)
+		return EAGAIN;
+	*thread = (struct thread){ run, argument };
+	int error = __real_pthread_create(id, attr, run_thread, thread);
+	if (error)
+		free(thread);
+	return error;
 }
 
 /* Returns what a new process finds on its stack: arguments, environment and auxiliary vector. */
@@ -72,8 +108,9 @@ static char **new_process_vector(void)
 
 fw_start_fn farwire_start;
 
-const char *farwire_start(struct fw_calls *calls)
+const char *farwire_start(struct fw_calls *calls, struct fw_shared *with_shim)
 {
+	shared = with_shim;
 	if (disown_signals())
 		return "it was built by a Go release whose signal table has an unknown layout";
 	char **vector = new_process_vector();

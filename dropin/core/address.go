@@ -7,9 +7,7 @@ import "C"
 
 import (
 	"encoding/binary"
-	"net"
 	"net/netip"
-	"slices"
 	"sync"
 	"unsafe"
 
@@ -18,57 +16,7 @@ import (
 	"github.com/farwire/farwire/verbs"
 )
 
-const (
-	maxGIDs   = 256 // an index has 8 bits
-	spareGIDs = 16  // for addresses that appear later
-	hopLimit  = 64
-)
-
-type gidEntry struct {
-	addr netip.Addr
-	link net.Interface
-}
-
-// gids holds the device's addresses, best first. It only grows, so an index never changes its meaning.
-var gids []gidEntry
-
-func gidTableLength() int { return min((len(gids)/spareGIDs+2)*spareGIDs, maxGIDs) }
-
-func addGIDs(addrs ...netip.Addr) {
-	for _, addr := range addrs {
-		if len(gids) < maxGIDs && !slices.ContainsFunc(gids, func(g gidEntry) bool { return g.addr == addr }) {
-			gids = append(gids, gidEntry{addr, linkOf(addr)})
-		}
-	}
-}
-
-// gidIndex returns the place of a local address in the table.
-func gidIndex(addr netip.Addr) C.uint8_t {
-	search := func(g gidEntry) bool { return g.addr == addr || g.addr.WithZone("") == addr }
-	if !slices.ContainsFunc(gids, search) {
-		addGIDs(addr) // such as 127.0.0.2, which no interface lists
-	}
-	return C.uint8_t(max(slices.IndexFunc(gids, search), 0))
-}
-
-// linkOf returns the interface that has an address, or else loopback.
-func linkOf(addr netip.Addr) (found net.Interface) {
-	links, _ := net.Interfaces() // without them a GID merely lacks an interface
-	for _, link := range links {
-		prefixes, _ := link.Addrs()
-		has := slices.ContainsFunc(prefixes, func(prefix net.Addr) bool {
-			p, ok := prefix.(*net.IPNet)
-			return ok && p.IP.Equal(addr.AsSlice())
-		})
-		if has && (addr.Zone() == "" || addr.Zone() == link.Name) {
-			return link
-		}
-		if link.Flags&net.FlagLoopback != 0 {
-			found = link
-		}
-	}
-	return found
-}
+const hopLimit = 64
 
 func gidAddr(gid *C.union_ibv_gid) netip.Addr { return netip.AddrFrom16(*gid).Unmap() }
 
@@ -80,7 +28,7 @@ func fw_query_gid(port, index C.uint32_t, out *C.struct_ibv_gid_entry) C.int {
 			return err
 		case int(index) >= gidTableLength():
 			return invalid("the GID index is %d; allowed: 0 to %d", index, gidTableLength()-1)
-		case int(index) >= len(gids):
+		case !hasGID(int(index)):
 			return refuse(unix.ENODATA, "GID %d is empty", index)
 		}
 		g := gids[index]
@@ -104,8 +52,8 @@ func pathOf(a *C.struct_ibv_ah_attr) (path verbs.Path, err error) {
 	case a.is_global == 0:
 		adviseGID()
 		return path, invalid("ah_attr.is_global is 0; want 1, and the peer's GID")
-	case index >= len(gids):
-		return path, invalid("grh.sgid_index is %d; allowed: 0 to %d", index, len(gids)-1)
+	case !hasGID(index):
+		return path, invalid("grh.sgid_index is %d, where the table has no GID", index)
 	case peer.IsUnspecified():
 		return path, invalid("grh.dgid is zero; want the peer's GID")
 	case peer.IsMulticast():

@@ -47,8 +47,50 @@ struct fw_region {
 	unsigned int access;
 };
 
-/* What the shim needs at exit and after a fork, when it cannot call the core. */
+/* What is happening to the pages of a range. A kind in -ING is reported before, and one in -ED after. */
+enum fw_loss_kind {
+	FW_UNMAPPING,
+	FW_DETACHING, /* the System V segment at start */
+	FW_DISCARDING,
+	FW_MOVING,
+	FW_PROTECTING,
+	FW_UNMAPPED,
+	FW_PROTECTED,
+	FW_KEPT, /* the call that had this serial has failed */
+};
+
+struct fw_loss {
+	enum fw_loss_kind kind;
+	uintptr_t start, end;
+	uint64_t serial; /* regions with a later one are not meant */
+	int prot;
+};
+
+/* Where a region's memory is. */
+struct fw_range {
+	uint64_t start, end;
+	uint32_t on_demand;
+};
+
+/* A blank page, and where the one that it displaced is kept, if any. */
+struct fw_patch {
+	uintptr_t page, aside;
+};
+
+#define FW_MAX_REGIONS (1 << 18)
+#define FW_MAX_PATCHES (1 << 14)
+
+/* What the shim needs when it cannot call the core: at exit, after a fork, and inside the C library. */
 struct fw_shared {
+	void (*thread_begins)(void), (*thread_ends)(void); /* called on each of the core's threads */
+
+	sem_t loss_begun, loss_done;
+	struct fw_loss loss;
+	uint64_t serial;
+	uint32_t loss_waits, range_count, patches_made, patches_undone;
+	struct fw_range *ranges;
+	struct fw_patch *patches;
+
 	sem_t exit_begun, exit_done; /* posted by the shim and by the core */
 	int udp_port; /* set by the core when it opens the device */
 };
@@ -104,7 +146,7 @@ struct fw_calls {
 };
 
 /* The core library's one export. It starts the Go runtime, and returns NULL or what went wrong. */
-typedef const char *fw_start_fn(struct fw_calls *);
+typedef const char *fw_start_fn(struct fw_calls *, struct fw_shared *);
 
 #define X(name, parameters) int fw_##name parameters;
 FW_CALLS(X)

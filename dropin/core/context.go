@@ -47,7 +47,10 @@ func find[T, Struct any](field string, pointer *Struct) (*T, error) {
 type deviceContext struct {
 	resources map[resource]struct{}
 	events    eventQueue[asyncEvent]
+	port      object // stands for the port in events
 }
+
+var contexts = map[*deviceContext]struct{}{}
 
 // contextAt makes the context on first sight, so that one inherited over a fork still works.
 func contextAt(c *C.struct_ibv_context) *deviceContext {
@@ -55,6 +58,7 @@ func contextAt(c *C.struct_ibv_context) *deviceContext {
 		return found
 	}
 	made := &deviceContext{resources: map[resource]struct{}{}, events: eventQueue[asyncEvent]{fd: int(c.async_fd)}}
+	made.port.context, contexts[made] = made, struct{}{}
 	objects.Store(unsafe.Pointer(c), made)
 	return made
 }
@@ -102,7 +106,6 @@ func destroy[Struct any](call string, pointer *Struct, reported *C.struct_fw_rep
 //export fw_open_device
 func fw_open_device(c *C.struct_ibv_context) C.int {
 	return control("ibv_open_device", func() error {
-		addGIDs(device.Info().Addrs...)
 		contextAt(c)
 		return nil
 	})
@@ -126,6 +129,7 @@ func fw_close_device(c *C.struct_ibv_context) C.int {
 			return report("ibv_close_device", refuse(unix.EBUSY, "%d objects are in use by another context", len(left)))
 		}
 	}
+	delete(contexts, closing)
 	objects.Delete(unsafe.Pointer(c))
 	return 0
 }

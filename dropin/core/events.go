@@ -123,9 +123,19 @@ func dispatch(event verbs.Event) {
 	if srq, ok := owner.(*sharedQueue); ok {
 		srq.attr.srq_limit = 0
 	}
-	if o := owner.header(); o.queued < maxQueued {
+	owner.header().announce(kind)
+}
+
+func (o *object) announce(kind uint32) {
+	if o.queued < maxQueued {
 		o.queued++
 		o.context.events.push(asyncEvent{o, kind})
+	}
+}
+
+func announcePort(kind uint32) {
+	for c := range contexts {
+		c.port.announce(kind)
 	}
 }
 
@@ -140,6 +150,9 @@ func fw_get_async_event(c *C.struct_ibv_context, out *C.struct_ibv_async_event) 
 		event.about.reported.async++
 		out.event_type = event.kind
 		*(*uintptr)(unsafe.Pointer(&out.element)) = uintptr(event.about.address)
+		if event.about.address == nil {
+			*(*C.int)(unsafe.Pointer(&out.element)) = C.FW_PORT
+		}
 		return nil
 	})
 }

@@ -7,9 +7,8 @@ import "C"
 
 import (
 	"errors"
-	"fmt"
 	"os"
-	"strings"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -34,7 +33,7 @@ func flushMode(placementType, level uint8) (verbs.FlushMode, error) {
 }
 
 // registerDurable makes a region whose persistent Flush is an msync.
-func (p placement) registerDurable(pd *verbs.PD) (*verbs.MR, error) {
+func (p placement) registerDurable(pd *verbs.PD, pierced *atomic.Bool) (*verbs.MR, error) {
 	if p.access&verbs.OnDemand != 0 {
 		return nil, unsupported("IBV_ACCESS_FLUSH_PERSISTENT cannot go with IBV_ACCESS_ON_DEMAND, whose memory may stop being a file")
 	}
@@ -45,7 +44,11 @@ func (p placement) registerDurable(pd *verbs.PD) (*verbs.MR, error) {
 	mr, err := pd.RegisterDurable(p.buf, p.access, verbs.Durability{Sync: func(offset, length int) error {
 		addr := start + uint64(offset)
 		inPage := addr % uint64(os.Getpagesize())
-		return unix.Msync(bytesAt(addr-inPage, length+int(inPage)), unix.MS_SYNC)
+		err := unix.Msync(bytesAt(addr-inPage, length+int(inPage)), unix.MS_SYNC)
+		if pierced.Load() {
+			return errors.New("the file has been unmapped while it was registered")
+		}
+		return err
 	}})
 	if err != nil {
 		return nil, err
@@ -59,28 +62,18 @@ func (p placement) registerDurable(pd *verbs.PD) (*verbs.MR, error) {
 
 // checkFileBacked refuses mapped memory on which msync would succeed and save nothing.
 func checkFileBacked(start, end uint64) error {
-	maps, err := os.ReadFile("/proc/self/maps")
+	mappings, err := mappingsIn(span{start, end})
 	if err != nil {
 		return err
 	}
-	for line := range strings.Lines(string(maps)) {
-		var from, to uint64
-		var permissions string
-		if _, err := fmt.Sscanf(line, "%x-%x %s", &from, &to, &permissions); err != nil {
-			return fmt.Errorf("/proc/self/maps: %w", err)
-		}
-		if to <= start || from >= end {
-			continue
-		}
-		// The device's numbers come first, and hold no slash. A deleted file's name has a suffix, so it is not found.
-		_, path, named := strings.Cut(strings.TrimSuffix(line, "\n"), "/")
+	for _, m := range mappings {
 		var fs unix.Statfs_t
-		if path = "/" + path; !named || !strings.HasSuffix(permissions, "s") || unix.Statfs(path, &fs) != nil {
-			return invalid("the memory at %#x is not a shared mapping of a file, as IBV_ACCESS_FLUSH_PERSISTENT needs", max(from, start))
+		if !m.shared || unix.Statfs(m.path, &fs) != nil {
+			return invalid("the memory at %#x is not a shared mapping of a file, as IBV_ACCESS_FLUSH_PERSISTENT needs", max(m.start, start))
 		}
 		switch fs.Type {
 		case unix.TMPFS_MAGIC, unix.RAMFS_MAGIC, unix.HUGETLBFS_MAGIC:
-			return invalid("the region maps %q, which is kept in memory; IBV_ACCESS_FLUSH_PERSISTENT needs a file on a disk", path)
+			return invalid("the region maps %q, which is kept in memory; IBV_ACCESS_FLUSH_PERSISTENT needs a file on a disk", m.path)
 		}
 	}
 	return nil

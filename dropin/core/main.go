@@ -101,10 +101,10 @@ func openDevice() error {
 		return err
 	}
 	device, limits = opened, opened.Limits()
-	info := device.Info()
-	udpPort = portOf(info.Name)
+	limits.MaxMRs = min(limits.MaxMRs, C.FW_MAX_REGIONS)
+	udpPort = portOf(device.Info().Name)
 	shared.udp_port = C.int(udpPort)
-	addGIDs(info.Addrs...)
+	watchLinks()
 	switchboard = seam.Behind(device).(seam.Switchboard)
 	go dispatchEvents()
 	go dispatchCallEvents()

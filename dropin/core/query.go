@@ -22,8 +22,8 @@ const (
 	maxDepth = 128
 
 	// A software port has no rate, so it claims that of a common NIC: 4 lanes of 25 Gbit/s.
-	width4X, speedEDR = 2, 32
-	linkUp            = 5
+	width4X, speedEDR    = 2, 32
+	linkDisabled, linkUp = 3, 5
 
 	// Bits of device_cap_flags_ex that only the kernel's newer headers name.
 	flushGlobal, flushPersistent, atomicWrite = 1 << 38, 1 << 39, 1 << 40
@@ -102,6 +102,9 @@ func fw_query_port(port C.uint8_t, out *C.struct_ibv_port_attr) C.int {
 			max_mtu: mtuCode(limits.MaxMTU), active_mtu: C.IBV_MTU_1024, max_msg_sz: C.uint32_t(min(limits.MaxMessage, 1<<31)),
 			gid_tbl_len: C.int(gidTableLength()), pkey_tbl_len: 1, max_vl_num: 1, active_width: width4X, active_speed: speedEDR,
 			port_cap_flags: C.IBV_PORT_CM_SUP | C.IBV_PORT_IP_BASED_GIDS,
+		}
+		if portIsDown {
+			out.state, out.phys_state = C.IBV_PORT_DOWN, linkDisabled
 		}
 		if _, mtu, err := device.Route(verbs.Path{}); err == nil {
 			out.active_mtu = mtuCode(mtu)

@@ -9,6 +9,7 @@ import (
 	"math"
 	"os"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -94,9 +95,12 @@ func place(r *C.struct_fw_region) (p placement, err error) {
 	return p, populate(addr, length, p.access&verbs.LocalWrite != 0)
 }
 
-func (p placement) register(pd *verbs.PD) (*verbs.MR, error) {
-	if p.access&verbs.RemoteFlushPersistent != 0 {
-		return p.registerDurable(pd)
+func (p placement) register(pd *verbs.PD, pierced *atomic.Bool) (*verbs.MR, error) {
+	switch {
+	case len(regionsByKey) == limits.MaxMRs:
+		return nil, refuse(unix.ENOMEM, "the process has max_mr regions, %d", limits.MaxMRs)
+	case p.access&verbs.RemoteFlushPersistent != 0:
+		return p.registerDurable(pd, pierced)
 	}
 	return pd.RegisterAt(p.buf, p.base, p.access)
 }
@@ -105,6 +109,13 @@ type region struct {
 	object
 	*verbs.MR
 	spec C.struct_fw_region
+
+	// See loss.go.
+	memory  span
+	slot    int
+	serial  uint64
+	holes   []hole
+	pierced atomic.Bool // some of its memory is lost
 }
 
 // regionsByKey holds every region by its local key.
@@ -116,6 +127,7 @@ func (r *region) release() error {
 	err := r.Close()
 	if err == nil {
 		delete(regionsByKey, r.localKey())
+		r.unwatch()
 	}
 	return err
 }
@@ -140,11 +152,11 @@ func fw_reg_mr(mr *C.struct_ibv_mr, spec *C.struct_fw_region) C.int {
 		if err != nil {
 			return err
 		}
-		made, err := p.register(pd.PD)
-		if err != nil {
+		r := &region{spec: *spec}
+		if r.MR, err = p.register(pd.PD, &r.pierced); err != nil {
 			return err
 		}
-		r := &region{MR: made, spec: *spec}
+		r.watch(p)
 		r.describe(mr)
 		regionsByKey[r.localKey()] = r
 		adopt(pd.context, mr, r)
@@ -172,7 +184,7 @@ func fw_rereg_mr(mr *C.struct_ibv_mr, flags C.int, change *C.struct_fw_region) C
 		if flags&C.IBV_REREG_MR_CHANGE_ACCESS != 0 {
 			spec.access = change.access
 		}
-		if err := r.move(&spec); err != nil {
+		if err := r.move(&spec, flags&C.IBV_REREG_MR_CHANGE_TRANSLATION != 0); err != nil {
 			return err
 		}
 		r.describe(mr)
@@ -180,13 +192,16 @@ func fw_rereg_mr(mr *C.struct_ibv_mr, flags C.int, change *C.struct_fw_region) C
 	})
 }
 
-func (r *region) move(spec *C.struct_fw_region) error {
+func (r *region) move(spec *C.struct_fw_region, readdressed bool) error {
 	pd, err := domainAt(spec.pd)
 	if err != nil {
 		return err
 	}
 	if pd.context != r.context {
 		return invalid("pd belongs to another context")
+	}
+	if !readdressed && len(r.holes) > 0 {
+		return refuse(unix.EFAULT, "some of the region's memory has been unmapped or protected; give it an address too")
 	}
 	p, err := place(spec)
 	if err != nil {
@@ -199,6 +214,8 @@ func (r *region) move(spec *C.struct_fw_region) error {
 		return err
 	}
 	r.spec = *spec
+	r.unwatch()
+	r.watch(p)
 	return nil
 }
 

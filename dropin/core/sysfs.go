@@ -19,26 +19,23 @@ import (
 	"unsafe"
 )
 
-// sysfs is the folder that stands in for /sys/class, and how many GIDs it shows.
-var sysfs struct {
-	root string
-	gids int
-}
+// sysfsRoot is the folder that stands in for /sys/class, or "" if it is out of date.
+var sysfsRoot string
 
 //export fw_sysfs_root
 func fw_sysfs_root(out *C.char, size C.size_t) C.int {
 	return control("emulating /sys/class/infiniband", func() error {
-		if sysfs.root == "" || sysfs.gids != len(gids) {
+		if sysfsRoot == "" {
 			root, err := writeSysfs(sysfsFiles())
 			if err != nil {
 				return err
 			}
-			sysfs.root, sysfs.gids = root, len(gids)
+			sysfsRoot = root
 		}
-		if len(sysfs.root) >= int(size) {
+		if len(sysfsRoot) >= int(size) {
 			return invalid("TMPDIR is too long")
 		}
-		copy(unsafe.Slice((*byte)(unsafe.Pointer(out)), size), sysfs.root+"\x00")
+		copy(unsafe.Slice((*byte)(unsafe.Pointer(out)), size), sysfsRoot+"\x00")
 		return nil
 	})
 }
@@ -62,9 +59,15 @@ func sysfsFiles() map[string]string {
 		port + "state": "4: ACTIVE", port + "phys_state": "5: LinkUp", port + "rate": "100 Gb/sec (4X EDR)",
 		port + "link_layer": "Ethernet", port + "lid": "0x0", port + "pkeys/0": "0xffff",
 	}
+	if portIsDown {
+		files[port+"state"], files[port+"phys_state"] = "1: DOWN", "3: Disabled"
+	}
 	for i, g := range gids {
 		gid, index := g.addr.As16(), strconv.Itoa(i)
 		files[port+"gids/"+index] = hexGroups(gid[:])
+		if !hasGID(i) {
+			continue
+		}
 		files[port+"gid_attrs/types/"+index] = "RoCE v2"
 		files[port+"gid_attrs/ndevs/"+index] = g.link.Name
 		if i == 0 {

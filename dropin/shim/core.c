@@ -51,7 +51,7 @@ static const char *open_copy(const char *path, void **library)
 		;
 	const char *problem = copied ? strerror(errno) : NULL;
 	if (!problem) {
-		int length = snprintf(name, sizeof name, "/proc/self/fd/");
+		int length = snprintf(name, sizeof name, "/proc/thread-self/fd/");
 		for (unsigned int i = 0; i < loads && length < PATH_MAX / 2; i++)
 			name[length++] = '/';
 		snprintf(name + length, sizeof name - length, "%d", to);
@@ -68,9 +68,31 @@ static void after_fork_in_child(void)
 	int saved = errno;
 
 	loading = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+	forget_regions();
 	if (atomic_exchange(&core_loaded, false))
 		close_device_fds();
 	errno = saved;
+}
+
+static const char *prepare_shared(void)
+{
+	sem_t *semaphores[] = { &shared.exit_begun, &shared.exit_done, &shared.loss_begun, &shared.loss_done };
+
+	for (size_t i = 0; i < LENGTH(semaphores); i++)
+		sem_init(semaphores[i], 0, 0);
+	shared.thread_begins = core_thread_begins;
+	shared.thread_ends = core_thread_ends;
+	if (shared.ranges)
+		return NULL;
+	/* Not from malloc, whose thresholds so large a block would move. */
+	size_t size = FW_MAX_REGIONS * sizeof *shared.ranges + FW_MAX_PATCHES * sizeof *shared.patches;
+	void *tables = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+	if (tables == MAP_FAILED)
+		return strerror(errno);
+	shared.ranges = tables;
+	shared.patches = (struct fw_patch *)(shared.ranges + FW_MAX_REGIONS);
+	watch_allocator();
+	return NULL;
 }
 
 static const char *start_core(void)
@@ -96,10 +118,8 @@ static const char *start_core(void)
 		return dlerror();
 	getrlimit(RLIMIT_NOFILE, &files);
 	relay_signals();
-	if ((problem = start(&core)))
+	if ((problem = prepare_shared()) || (problem = start(&core, &shared)))
 		return problem;
-	sem_init(&shared.exit_begun, 0, 0);
-	sem_init(&shared.exit_done, 0, 0);
 	core.init(device_guid(), &shared);
 	setrlimit(RLIMIT_NOFILE, &files); /* Go has raised it, which would break select() */
 	owner = getpid();
@@ -122,6 +142,7 @@ static int load_core(void)
 			fprintf(stderr, "farwire: cannot load " CORE_FILE ": %s\n", problem);
 		load_failed = problem;
 		core_loaded = !problem;
+		end_with_last_thread();
 	}
 	pthread_mutex_unlock(&loading);
 	pthread_setcancelstate(cancel_state, NULL);
@@ -166,7 +187,7 @@ __attribute__((destructor)) void finish(void)
 		;
 }
 
-/* AddressSanitizer would refuse to start behind a preloaded library, though we hide none of its allocator. */
+/* AddressSanitizer would refuse to start behind a preloaded library, though we pass on every call to its allocator. */
 const char *__asan_default_options(void)
 {
 	return "verify_asan_link_order=0";

@@ -115,16 +115,17 @@ ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *
 {
 	if (flags)
 		return -EINVAL;
-	/* The table has no gaps. */
-	for (size_t count = 0;; count++) {
+	for (size_t index = 0, count = 0;; index++) {
 		struct ibv_gid_entry found = {};
-		int error = CORE(query_gid, FW_PORT, count, &found);
+		int error = CORE(query_gid, FW_PORT, index, &found);
 
+		if (error == ENODATA)
+			continue;
 		if (error)
-			return error == ENODATA || error == EINVAL ? (ssize_t)count : -error;
+			return error == EINVAL ? (ssize_t)count : -error;
 		if (count == room)
 			return -EINVAL;
-		copy_out(0, (char *)entries + count * size, size, &found, sizeof found);
+		copy_out(0, (char *)entries + count++ * size, size, &found, sizeof found);
 	}
 }
 
@@ -222,6 +223,10 @@ void ibv_ack_async_event(struct ibv_async_event *event)
 	struct ibv_qp *qp = event->element.qp;
 
 	switch (event->event_type) {
+	case IBV_EVENT_GID_CHANGE:
+	case IBV_EVENT_PORT_ACTIVE:
+	case IBV_EVENT_PORT_ERR:
+		break;
 	case IBV_EVENT_CQ_ERR:
 		acknowledge(&cq->mutex, &cq->cond, &cq->async_events_completed, 1);
 		break;

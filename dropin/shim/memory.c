@@ -50,6 +50,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
 	struct fw_region region = { pd, addr, length, iova, access };
 	struct ibv_mr *mr = calloc(1, sizeof *mr);
 
+	want_anchor(addr, length);
 	return mr ? created(mr, CORE(reg_mr, mr, &region)) : NULL;
 }
 
@@ -67,6 +68,7 @@ int ibv_rereg_mr(struct ibv_mr *mr, int flags, struct ibv_pd *pd, void *addr, si
 {
 	struct fw_region region = { pd, addr, length, (uintptr_t)addr, access };
 
+	want_anchor(addr, length);
 	/* Whatever went wrong, the old region is still valid. */
 	return as_errno(CORE(rereg_mr, mr, flags, &region)) ? IBV_REREG_MR_ERR_INPUT : 0;
 }
@@ -79,7 +81,10 @@ static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32
 
 int ibv_dereg_mr(struct ibv_mr *mr)
 {
-	return destroyed(mr, RELEASE(dereg_mr, mr));
+	int error = RELEASE(dereg_mr, mr);
+
+	drop_idle_anchors();
+	return destroyed(mr, error);
 }
 
 static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)

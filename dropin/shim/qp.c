@@ -67,7 +67,7 @@ int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask, struct i
 	return 0;
 }
 
-/* Bytes are placed by memmove, which keeps no order, so a program must wait for the completion. */
+/* Only a Write's last word is sure to land after the rest, which is less than this would promise. */
 int ibv_query_qp_data_in_order(struct ibv_qp *qp, enum ibv_wr_opcode op, uint32_t flags)
 {
 	return 0;

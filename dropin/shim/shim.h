@@ -107,6 +107,36 @@ void relay_signals(void);
 void deliver_deferred_signals(void);
 int provide_signal_stack(void);
 
+/* threads.c */
+
+extern THREAD_LOCAL bool is_core_thread;
+
+void core_thread_begins(void);
+void core_thread_ends(void);
+void end_with_last_thread(void);
+
+/* loss.c */
+
+/* Whether this thread's calls to the C library may take away registered memory. */
+static inline bool watches_memory(void)
+{
+	return __atomic_load_n(&shared.range_count, __ATOMIC_RELAXED) && !in_core && !is_core_thread;
+}
+
+uintptr_t page_floor(uintptr_t address);
+uintptr_t page_ceiling(uintptr_t address);
+bool is_registered(uintptr_t start, uintptr_t end);
+uint64_t next_serial(void);
+bool report_loss(struct fw_loss loss); /* returns whether it touches a region */
+bool patch_fault(const siginfo_t *info);
+void forget_regions(void);
+
+/* heap.c */
+
+void watch_allocator(void);
+void want_anchor(const void *region, size_t length);
+void drop_idle_anchors(void);
+
 /* events.c */
 
 enum event_fd_kind { NOT_OURS, VERBS_EVENTS, CM_EVENTS };

@@ -58,8 +58,25 @@ static void defer(int number, siginfo_t *info, ucontext_t *context)
 	errno = saved;
 }
 
+static bool is_about_memory(int number)
+{
+	return number == SIGSEGV || number == SIGBUS;
+}
+
+/* Returns whether the device had touched a region's lost page, and may now go on. */
+static bool mend_fault(int number, const siginfo_t *info)
+{
+	int saved = errno;
+	bool mended = is_about_memory(number) && is_fault(number, info) && patch_fault(info);
+
+	errno = saved;
+	return mended;
+}
+
 static void relay(int number, siginfo_t *info, void *context)
 {
+	if (mend_fault(number, info))
+		return;
 	if (in_core && !is_fault(number, info)) {
 		defer(number, info, context);
 		return;
@@ -87,14 +104,17 @@ void deliver_deferred_signals(void)
  */
 static void disconnect_and_die(int number, siginfo_t *info, void *context)
 {
-	if (!in_core) {
+	if (mend_fault(number, info))
+		return;
+	if (!in_core && !is_core_thread) {
 		finish();
-	} else if (number != SIGABRT) { /* abort would not wait */
+	} else if (number != SIGABRT && !is_about_memory(number)) { /* which would not wait */
 		defer(number, info, context);
 		return;
 	}
 	next_sigaction(number, &(struct sigaction){ .sa_handler = SIG_DFL }, NULL);
-	raise(number);
+	if (!is_fault(number, info)) /* a fault comes again, with the program's own context */
+		raise(number);
 }
 
 static bool needs_relay(const struct sigaction *action)
@@ -105,8 +125,9 @@ static bool needs_relay(const struct sigaction *action)
 
 static bool would_end_us(int number, const struct sigaction *action)
 {
-	return action->sa_handler == SIG_DFL && getpid() != 1 && /* init ignores them */
-	       (number == SIGHUP || number == SIGINT || number == SIGQUIT || number == SIGTERM || number == SIGABRT);
+	bool sent = number == SIGHUP || number == SIGINT || number == SIGQUIT || number == SIGTERM || number == SIGABRT;
+
+	return action->sa_handler == SIG_DFL && (is_about_memory(number) || (sent && getpid() != 1)); /* init ignores them */
 }
 
 int sigaction(int number, const struct sigaction *action, struct sigaction *old)

@@ -11,7 +11,7 @@ import (
 // memory stands in for them, or the access fails.
 type Hole struct {
 	Offset, Length     int
-	StandIn            []byte // Length bytes, if either of these is set
+	StandIn            []byte // Length bytes if Readable; otherwise any number, to be written over
 	Readable, Writable bool
 }
 
@@ -46,8 +46,11 @@ func (b *Buffer) fromAmongHoles(offset int) []byte {
 	if b.need&writes != 0 && !h.Writable || b.need&(rdma.LocalWrite|rdma.RemoteWrite) == 0 && !h.Readable {
 		return nil
 	}
-	rest := h.StandIn[at-h.Offset:]
-	return rest[:min(len(rest), len(data))]
+	rest := h.StandIn
+	if len(rest) == h.Length {
+		rest = rest[at-h.Offset:]
+	}
+	return rest[:min(len(rest), len(data), h.Offset+h.Length-at)]
 }
 
 // Slice returns up to size bytes from offset, to be read, or false if they have

@@ -26,7 +26,7 @@ func TestHoles(t *testing.T) {
 	early := open(region, 3, 6, rdma.RemoteWrite)
 	table.SetHoles(region, []Hole{
 		{Offset: 4, Length: 4, StandIn: standIn, Readable: true, Writable: true},
-		{Offset: 10, Length: 2, StandIn: make([]byte, 2), Writable: true},
+		{Offset: 10, Length: 2, StandIn: make([]byte, 5), Writable: true},
 		{Offset: 12, Length: 2},
 	})
 

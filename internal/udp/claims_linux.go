@@ -23,7 +23,7 @@ type claims struct {
 }
 
 func openClaims(file int, slot uint8) (*claims, error) {
-	fd, err := unix.Open(fmt.Sprintf("/proc/self/fd/%d", file), unix.O_RDWR|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(fmt.Sprintf("/proc/thread-self/fd/%d", file), unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, fmt.Errorf("sharing an address needs /proc: %w", err)
 	}

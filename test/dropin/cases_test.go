@@ -54,6 +54,19 @@ func TestLoading(t *testing.T)           { runCases(t, "loader", "-ldl") }
 
 func TestFlush(t *testing.T) { runCases(t, "flush", "-libverbs") }
 
+func TestMemoryThatGoesAway(t *testing.T) {
+	runCases(t, "unmapped", "-libverbs")
+	t.Run("in standard mode", func(t *testing.T) {
+		s := newSandbox(t)
+		s.run(t, "env FARWIRE_MODE=standard %s requests_that_span_holes", compile(t, "unmapped", "-libverbs")).Wait(t)
+	})
+}
+
+func TestLinksChange(t *testing.T) {
+	s := newSandbox(t)
+	s.Run(t, "env", "TMPDIR="+s.home, s.farwire, "run", compile(t, "links", "-lrdmacm", "-libverbs"), "all")
+}
+
 func TestAddressSanitizer(t *testing.T) {
 	s := newSandbox(t)
 	program := filepath.Join(s.home, "sanitized")

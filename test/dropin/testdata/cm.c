@@ -125,6 +125,7 @@ CASE(connecting_without_a_qp)
 	param.qp_num = 0x123;
 	CHECK(!rdma_connect(client, &param));
 	struct rdma_cm_id *server = expect(listener, RDMA_CM_EVENT_CONNECT_REQUEST).id;
+	param.qp_num = 0x456;
 	CHECK(!rdma_accept(server, &param));
 	expect(client, RDMA_CM_EVENT_CONNECT_RESPONSE);
 	CHECK(!rdma_establish(client));

@@ -264,3 +264,37 @@ CASE(exit_with_threads_still_polling)
 	CHECK(!pthread_create(&thread, NULL, poll_for_ever, &a));
 	CHECK(write_to(&b, b.mr->lkey, b.data, a.mr->rkey, a.data) == IBV_WC_SUCCESS);
 }
+
+static int exit_pipe[2];
+
+static void note_exit(void)
+{
+	CHECK(write(exit_pipe[1], "x", 1) == 1);
+}
+
+static void *work_on_alone(void *unused)
+{
+	usleep(100000);
+	struct end a = new_end(), b = new_end();
+
+	join(&a, &b);
+	exchange(&a, &b, "after the first thread has left");
+	atexit(note_exit);
+	return NULL;
+}
+
+CASE(the_last_thread_ends_the_process)
+{
+	pthread_t thread;
+
+	CHECK(!pipe(exit_pipe));
+	CHECK(!IN_CHILD(new_end(), pthread_exit(NULL)));
+	for (int opens_first = 0; opens_first < 2; opens_first++) {
+		CHECK(!IN_CHILD(
+			if (opens_first)
+				new_end();
+			CHECK(!pthread_create(&thread, NULL, work_on_alone, NULL));
+			pthread_exit(NULL)));
+		CHECK(is_readable(exit_pipe[0], 0) && read(exit_pipe[0], &thread, 1) == 1);
+	}
+}

@@ -421,3 +421,18 @@ CASE(datagram_services)
 	show("the client", c.client);
 	show("the client of a bound port", start_call(bound(new_id_in(RDMA_PS_UDP), HOST), true, saying("hello")).client);
 }
+
+CASE(late_requests)
+{
+	struct call c = connected();
+	char *pages = mmap(NULL, 8192, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	struct ibv_mr *mr = CHECK(ibv_reg_mr(c.far.pd, strcpy(pages, "old"), 8192, ALL_ACCESS));
+
+	CHECK(!munmap(pages, 4096));
+	strcpy(mmap(pages, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0), "new");
+	int status = read_from(&c.near, mr->rkey, pages);
+	SAY("a Read has status %d, and finds \"%s\"", status, c.near.data);
+	strcpy(c.near.data, "written");
+	status = write_to(&c.near, c.near.mr->lkey, c.near.data, mr->rkey, pages + 4092);
+	SAY("a Write has status %d, and leaves \"%s\" in the new page and \"%s\" in the next", status, pages + 4092, pages + 4096);
+}

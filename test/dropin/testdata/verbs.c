@@ -143,6 +143,45 @@ CASE(a_batch_is_posted_whole_or_not_at_all)
 	expect_text(&b, "In parts");
 }
 
+CASE(a_batch_that_does_not_fit_leaves_the_qp_working)
+{
+	struct end a = new_end(), b = new_end();
+	struct ibv_qp_ex *qp = CHECK(ibv_qp_to_qp_ex(a.qp));
+
+	join(&a, &b);
+	post_text(&a, "first");
+	for (int count = DEPTH; count >= DEPTH - 1; count--) {
+		ibv_wr_start(qp);
+		for (int i = 0; i < count; i++) {
+			qp->wr_id = count, qp->wr_flags = IBV_SEND_SIGNALED;
+			ibv_wr_rdma_write(qp, b.mr->rkey, (uintptr_t)b.data + 100);
+			ibv_wr_set_sge(qp, a.mr->lkey, (uintptr_t)a.data, 8);
+		}
+		CHECK(ibv_wr_complete(qp) == (count == DEPTH ? ENOMEM : 0));
+	}
+	post_receive(&b);
+	for (int i = 0; i < DEPTH; i++) {
+		struct ibv_wc wc = next_completion(&a);
+		CHECK(wc.status == IBV_WC_SUCCESS && wc.wr_id == (i ? DEPTH - 1 : 0));
+	}
+}
+
+CASE(a_qp_with_no_read_depth_takes_no_read)
+{
+	struct end a = new_end(), b = new_end();
+	struct ibv_sge sge = { (uintptr_t)a.data, 8, a.mr->lkey };
+	struct ibv_send_wr *bad, read = { .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_RDMA_READ };
+	static const int masks[] = { [IBV_QPS_INIT] = TO_INIT, TO_RTR, TO_RTS };
+
+	for (int state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
+		struct ibv_qp_attr attr = attr_for(&a, state, b.qp->qp_num);
+
+		attr.max_rd_atomic = 0;
+		CHECK(!ibv_modify_qp(a.qp, &attr, masks[state]));
+	}
+	CHECK(ibv_post_send(a.qp, &read, &bad) == EINVAL && bad == &read);
+}
+
 CASE(a_reset_removes_only_that_qps_completions)
 {
 	struct end a = new_end(), b = a;
