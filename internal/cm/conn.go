@@ -14,7 +14,7 @@ import (
 type Params struct {
 	QPN                uint32
 	PSN                uint32 // the first that this side expects to receive
-	QKey               uint32 // UD
+	QKey               uint32 // for UD; a connection carries it too, but has no use for it
 	ResponderResources uint8  // Reads and atomics that this side serves at once
 	InitiatorDepth     uint8  // and that it issues at once
 	RNRRetries         uint8  // for the other side's QP
@@ -250,6 +250,12 @@ func (c *Conn) end(now rdma.Time, cause error) {
 	c.state = ended
 	c.m.enterTimeWait(now, c)
 }
+
+// PeerGUID returns the GUID in the peer's request or reply.
+func (c *Conn) PeerGUID() uint64 { return c.peerQP.guid }
+
+// RemoteID returns the peer's communication ID, or 0 until that is known.
+func (c *Conn) RemoteID() uint32 { return c.remoteID }
 
 // LocalID returns our communication ID.
 func (c *Conn) LocalID() uint32 { return c.localID }

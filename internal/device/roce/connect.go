@@ -2,11 +2,11 @@ package roce
 
 import (
 	"context"
-	"math/rand/v2"
 	"net/netip"
 	"time"
 
 	"github.com/farwire/farwire/internal/cm"
+	"github.com/farwire/farwire/internal/lifeline"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/transport"
 	"github.com/farwire/farwire/internal/udp"
@@ -24,6 +24,7 @@ const closeLinger = 300 * time.Millisecond
 type connections struct {
 	manager *cm.Manager
 	claims  map[wire.CMServiceID]*claim
+	watched map[*lifeline.Peer]map[*call]struct{}
 	closing bool
 	quiet   chan struct{} // if not nil, closed once no DREQ awaits an answer
 }
@@ -77,14 +78,14 @@ func (l *link) detach() {
 }
 
 func (d *Device) openConnections() {
-	config := cm.Config{Seed: randomSeed(), GUID: rand.Uint64(), PathMTU: d.pathMTU}
+	config := cm.Config{Seed: randomSeed(), GUID: d.peers.hub.ID(), PathMTU: d.pathMTU}
 	if slot, shared := d.conn.Slot(); shared {
 		config.Slot = slot
 		if !d.keyed() {
 			config.Forward = d.forwardLocked
 		}
 	}
-	d.connections = connections{manager: cm.New(config), claims: map[wire.CMServiceID]*claim{}}
+	d.connections = connections{manager: cm.New(config), claims: map[wire.CMServiceID]*claim{}, watched: map[*lifeline.Peer]map[*call]struct{}{}}
 }
 
 // pathMTU leaves it to Accept to explain a path that has no route.

@@ -5,6 +5,7 @@ import (
 
 	"github.com/farwire/farwire/internal/cm"
 	"github.com/farwire/farwire/internal/device"
+	"github.com/farwire/farwire/internal/lifeline"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/wire"
 )
@@ -82,6 +83,7 @@ type call struct {
 	*link
 	device *Device
 	notify func(device.CallEvent) // nil once it has ended
+	line   *lifeline.Peer         // nil unless both sides have agreed to it, and the peer is another Farwire device
 }
 
 func (d *Device) newCall(l *link, notify func(device.CallEvent)) *call {
@@ -93,7 +95,10 @@ func (d *Device) newCall(l *link, notify func(device.CallEvent)) *call {
 func (d *Device) Call(target cm.Target, local cm.Params, notify func(device.CallEvent)) (device.Call, error) {
 	d.lock()
 	defer d.sendAndUnlock()
-	l, err := d.dialLocked(target, d.signed(local))
+	if target.Type != rdma.UD {
+		local = d.signed(local)
+	}
+	l, err := d.dialLocked(target, local)
 	if err != nil {
 		return nil, err
 	}
@@ -107,6 +112,7 @@ func (c *call) handleLocked(kind cm.EventKind) {
 			c.conn.Abort(c.device.now(), wire.CMReasonVendor, err)
 			return
 		}
+		c.watchLocked()
 	case cm.Established, cm.Ended:
 		c.settle(c.conn.Err)
 	}
@@ -123,6 +129,7 @@ func (c *call) tell(kind cm.EventKind, err error) {
 	if kind == cm.Ended {
 		c.notify = nil
 		c.detach()
+		c.unwatchLocked()
 	}
 }
 
@@ -135,7 +142,16 @@ func (c *call) do(step func() error) error {
 
 // Accept implements device.Call.
 func (c *call) Accept(local cm.Params) error {
-	return c.do(func() error { return c.conn.Accept(c.device.now(), c.device.signed(local)) })
+	return c.do(func() error {
+		if c.conn.Type != rdma.UD {
+			local = c.device.signed(local)
+		}
+		err := c.conn.Accept(c.device.now(), local)
+		if err == nil {
+			c.watchLocked()
+		}
+		return err
+	})
 }
 
 // Confirm implements device.Call.

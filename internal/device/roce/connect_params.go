@@ -83,9 +83,10 @@ func checkInit(qp *transport.QP, attr *rdma.QPAttr) error {
 // that long before it resends.
 const maxACKTimeout = 17
 
-// signed adds what tells a peer that this is Farwire.
+// signed adds what tells the peer of a connection that this is Farwire, and how to
+// watch its life: the GUID is the lifeline's ID, and the idle Q_Key holds its port.
 func (d *Device) signed(p cm.Params) cm.Params {
-	p.Farwire, p.Options = true, encodeOptions(d.mode, d.buffer())
+	p.Farwire, p.Options, p.QKey = true, encodeOptions(d.mode, d.buffer()), signature|uint32(d.peers.hub.Name().Port)
 	return p
 }
 

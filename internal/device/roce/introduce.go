@@ -100,11 +100,12 @@ func (d *Device) handleCardLocked(_ rdma.Time, meta transport.Meta, destQP uint3
 		if card.To == own { // whatever has become of the QP
 			d.engine.SendCard(meta.To.Addr(), meta.From, card.SrcQP, &wire.Card{Kind: wire.CardHere, SrcQP: destQP, From: own, To: card.From})
 		}
-	case q == nil || q.kind == rdma.UD:
+	case card.Kind == wire.CardHere && card.To != own:
+	case card.Kind == wire.CardHere && q != nil && q.peer != nil && card.From == q.peer.name.ID:
+		q.peer.line.Answered()
 	case card.Kind == wire.CardHere:
-		if q.peer != nil && card.From == q.peer.name.ID && card.To == own {
-			q.peer.line.Answered()
-		}
+		d.answerCallsLocked(card.From)
+	case q == nil || q.kind == rdma.UD:
 	case q.inner.Attr().State >= rdma.StateRTR:
 		q.takeCardLocked(&heldCard{card, meta.From.Addr()})
 	case card.Kind == wire.CardOffer:

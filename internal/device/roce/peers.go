@@ -92,7 +92,7 @@ func (d *Device) askPeer(line *lifeline.Peer) (silence time.Duration) {
 		p.followMovesLocked()
 	}
 	if p == nil || len(p.qps) == 0 {
-		return 0
+		return d.askByCallLocked(line)
 	}
 	latest := p.qps[0]
 	for _, q := range p.qps {
@@ -126,6 +126,7 @@ func (d *Device) peerSilent(line *lifeline.Peer, silence time.Duration) {
 func (d *Device) losePeer(line *lifeline.Peer, silence time.Duration, why string) {
 	d.lock()
 	defer d.sendAndUnlock()
+	d.endCallsLocked(line, silence, why)
 	p := d.peers.byLine[line]
 	if p == nil {
 		return

@@ -1,4 +1,6 @@
 /* The connection manager over loopback, and where it is kinder than Linux's. linux.c has what the two share. */
+#include <signal.h>
+
 #include "cm.h"
 
 static struct rdma_cm_id *new_listener(void)
@@ -153,5 +155,65 @@ CASE(a_forked_client_connects_and_its_exit_disconnects)
 	expect(server, RDMA_CM_EVENT_ESTABLISHED);
 	post_text(&e, "you may go");
 	CHECK(next_completion(&e).status == IBV_WC_SUCCESS && !status_of(child));
+	expect(server, RDMA_CM_EVENT_DISCONNECTED);
+}
+
+/* Returns the server's ID for a client in another process, which gets as far as the given event and then waits. */
+static struct rdma_cm_id *serve_child(pid_t *child, struct end *e, bool with_qp, enum rdma_cm_event_type last)
+{
+	struct rdma_cm_id *listener = new_listener();
+	int reached[2];
+
+	CHECK(!pipe(reached));
+	if (!(*child = fork())) {
+		struct rdma_cm_id *client = route_to(PORT(listener));
+
+		if (with_qp)
+			end_of(client);
+		CHECK(!rdma_connect(client, &(struct rdma_conn_param){ .qp_num = 0x123 }));
+		if (next_event(client).event != last)
+			CHECK(!rdma_establish(client));
+		CHECK(write(reached[1], "", 1) == 1);
+		pause();
+	}
+	struct rdma_cm_id *server = expect(listener, RDMA_CM_EVENT_CONNECT_REQUEST).id;
+	*e = end_of(server);
+	post_receive(e);
+	CHECK(!rdma_accept(server, NULL) && is_readable(reached[0], -1));
+	if (last == RDMA_CM_EVENT_ESTABLISHED)
+		expect(server, last);
+	return server;
+}
+
+CASE(a_killed_client_is_missed)
+{
+	struct end e;
+	pid_t child;
+
+	struct rdma_cm_id *server = serve_child(&child, &e, true, RDMA_CM_EVENT_ESTABLISHED);
+	kill(child, SIGKILL);
+	expect(server, RDMA_CM_EVENT_DISCONNECTED);
+	CHECK(next_completion(&e).status == IBV_WC_WR_FLUSH_ERR);
+
+	server = serve_child(&child, &e, false, RDMA_CM_EVENT_ESTABLISHED);
+	kill(child, SIGKILL);
+	expect(server, RDMA_CM_EVENT_DISCONNECTED);
+
+	server = serve_child(&child, &e, false, RDMA_CM_EVENT_CONNECT_RESPONSE);
+	kill(child, SIGKILL);
+	expect(server, RDMA_CM_EVENT_REJECTED);
+}
+
+/* Only the device's own questions can then tell a live peer from a dead one. */
+CASE(a_client_with_no_qp_is_watched_without_tcp)
+{
+	struct end e;
+	pid_t child;
+
+	setenv("FARWIRE_DEVICE", "roce:?lifeline=off&keepalive=4s", 1);
+	setenv("FARWIRE_RETRY_FLOOR", "4s", 1);
+	struct rdma_cm_id *server = serve_child(&child, &e, false, RDMA_CM_EVENT_ESTABLISHED);
+	CHECK(!is_readable(server->channel->fd, 5000));
+	kill(child, SIGKILL);
 	expect(server, RDMA_CM_EVENT_DISCONNECTED);
 }
