@@ -96,7 +96,7 @@ func streamFailover(ctx context.Context, _ *env) (float64, error) {
 		return 0, err
 	}
 	began := time.Now()
-	if err = pingStream(conn); err == nil && conn.Stats().Failovers == 0 {
+	if err = pingStream(conn); err == nil && conn.Stats().BytesByTCP == 0 {
 		err = errors.New("the cut did not take")
 	}
 	return time.Since(began).Seconds() * 1000, err

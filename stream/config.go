@@ -170,7 +170,7 @@ func (s *settings) checkFields() error {
 // for the last question on the RDMA path.
 func (s *settings) probes() net.KeepAliveConfig {
 	seconds := int(s.KeepAlive * 3 / 4 / time.Second)
-	idle := min(seconds*2/3, 32767) // the most that Linux takes
+	idle := max(seconds/3, 1) // an outage must outlast the rest, wherever in this it begins
 	count := min(seconds-idle, 5)
 	return net.KeepAliveConfig{
 		Enable: true, Idle: time.Duration(idle) * time.Second,

@@ -72,7 +72,7 @@ func (c *Conn) legFailed(t *leg, err error) {
 	}
 	t.checkAt = rdma.Never
 	// A connection that has been through an outage may be reset by a peer that lives.
-	if t.failure != nil || t.stalled || !t.proved || isSilence(err) {
+	if t.failure != nil || t.stalled || !t.proved || isSilence(err) || readTCPState(t.tcp).silence > 0 {
 		c.session.ControlTimedOut(t.explain(err))
 	} else {
 		c.session.ControlLost(t.explain(err))

@@ -45,8 +45,11 @@ var (
 	requestLists = sync.Pool{New: func() any { return new(requests) }}
 )
 
+// isSoftware is changed only by tests, which play a NIC.
+var isSoftware = func(name string) bool { return paths.Scheme(name) != "ibv" }
+
 func (c *Conn) newLink(name string) *link {
-	c.link = &link{conn: c, name: name, software: paths.Scheme(name) != "ibv"}
+	c.link = &link{conn: c, name: name, software: isSoftware(name)}
 	return c.link
 }
 
@@ -65,7 +68,9 @@ func (l *link) Sizes() streamproto.Sizes {
 }
 
 // Sent rests on completions where the device cannot tell.
-func (l *link) Sent() bool { return l.failure == nil && (l.holds.Len() == 0 || l.qp.Push()) }
+func (l *link) Sent() bool {
+	return l.failure == nil && (l.holds.Len() == 0 || l.software && l.qp.Push())
+}
 
 func (l *link) AddReceives() { l.fail(l.addReceives(l.receives)) }
 

@@ -80,14 +80,16 @@ func openDevices() int {
 	return len(devices.open)
 }
 
-// As on eRDMA: the connection manager, no windows, no SRQ, and one span in a receive.
+// As on eRDMA: the connection manager, no windows, no SRQ, one span in a receive, and
+// only completions to show that a request has left.
 func TestLimitedDevice(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device string) {
 		reopen := func() { check(Drain(t.Context())); Resume() }
 		reopen()
-		usual := needsManager
+		usual, software := needsManager, isSoftware
+		isSoftware = func(string) bool { return false }
 		needsManager, useWindows = func(verbs.Info) bool { return true }, false
-		defer func() { reopen(); needsManager, useWindows = usual, true }()
+		defer func() { reopen(); needsManager, useWindows, isSoftware = usual, true, software }()
 		a, b := connect(t, on(device))
 		defer a.Abort()
 		defer b.Abort()
