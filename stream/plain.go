@@ -43,11 +43,11 @@ func sniff(ctx context.Context, tcp *net.TCPConn) (conn *plainConn, isStream boo
 	_ = tcp.SetReadDeadline(time.Now().Add(plainWait)) // a failure shows in the read
 	stop := context.AfterFunc(ctx, func() { _ = tcp.SetReadDeadline(longAgo) })
 	start, have := make([]byte, 8), 0
-	for may, sure := true, false; !sure && err == nil; isStream = may && sure {
+	for sure := false; !sure && err == nil; isStream = isStream && sure {
 		var n int
 		n, err = tcp.Read(start[have:])
 		have += n
-		may, sure = streamproto.MayBeHello(start[:have])
+		isStream, sure = streamproto.MayBeHello(start[:have])
 	}
 	switch {
 	case !stop():

@@ -51,7 +51,7 @@ func (c *Conn) tendLeg() {
 	switch {
 	case !c.terms.Dialer:
 		if r.door != nil && (c.session.Door() == 0 || c.session.Err() != nil) {
-			go r.door.Close() //nolint:errcheck // it has nothing to lose
+			go r.door.Close() // it waits for its workers, which may want the lock
 			r.door = nil
 		}
 		if c.session.DoorWanted() && !r.doorOpening && r.listener != nil && r.listener.ctx.Err() != nil {

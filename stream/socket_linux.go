@@ -61,7 +61,7 @@ func awaitSent(tcp *net.TCPConn) error {
 	err := raw.Write(func(fd uintptr) bool {
 		// The kernel wakes only those who have found the socket unwritable.
 		poll := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}
-		for _, err := unix.Poll(poll, 0); err == unix.EINTR; { //nolint:errorlint // it is a bare errno
+		for _, err := unix.Poll(poll, 0); err == unix.EINTR; {
 			_, err = unix.Poll(poll, 0)
 		}
 		if poll[0].Revents&(unix.POLLERR|unix.POLLHUP) != 0 {
@@ -106,7 +106,7 @@ func readTCPState(tcp *net.TCPConn) (s tcpState) {
 			s.silence = time.Duration(info.Last_ack_recv) * time.Millisecond
 			s.stalled = s.pending && (info.Retransmits > 1 || info.Probes > 1)
 		}
-		if info.Min_rtt != math.MaxUint32 { // there has been no sample
+		if info.Min_rtt != math.MaxUint32 { // which stands for no sample
 			s.roundTrip = time.Duration(info.Min_rtt) * time.Microsecond
 		}
 	})

@@ -31,7 +31,7 @@ func TestWindowGrowsWithUseAndIsYieldedWhenIdle(t *testing.T) {
 	w, a, b := upWorld(t, Wishes{})
 	for range 2 {
 		a.writes = []int{100, 3000, 20_000}
-		if w.runUntil("delivery", w.delivered); b.rx.window() != MinWindow || b.config.Budget.Used() != 0 {
+		if w.runUntil("delivery", w.delivered); b.rx.window() != MinWindow || b.config.Budget.Used() != 0 || len(b.link.ring.Bytes) > 3*MinWindow {
 			w.fatalf("a little data made a window of %d", b.rx.window())
 		}
 		a.writes, b.stopped = []int{testWindow}, true
