@@ -12,7 +12,6 @@ package index
 import (
 	"iter"
 	"maps"
-	"slices"
 
 	"github.com/farwire/farwire/internal/store/slot"
 )
@@ -73,7 +72,7 @@ func (x *Index) Needs(extent slot.ExtentID) int { return x.usage[extent] + x.sto
 
 // CostOfLeaving returns about how many slots it takes to move all that is in an extent.
 func (x *Index) CostOfLeaving(extent slot.ExtentID) int {
-	if slices.ContainsFunc(x.stored.radixPages, func(at slot.Place) bool { return at.Extent() == extent }) {
+	if x.stored.radixIn[extent] {
 		return x.usage[extent] + int(x.top.count()/pageRuns) + 1
 	}
 	return x.Needs(extent)

@@ -80,6 +80,9 @@ func (s *shelf) load(t testing.TB, root Root) *Index {
 	if err != nil || damage != nil {
 		t.Fatalf("loading gave %v, with damage: %v", err, damage != nil)
 	}
+	if wrong := x.top.miscounted(); wrong != nil {
+		t.Fatalf("a node has the wrong size or form: %+v", wrong)
+	}
 	usage := maps.Clone(x.usage)
 	for id, pages := range x.stored.usage {
 		usage[id] += pages
@@ -88,6 +91,27 @@ func (s *shelf) load(t testing.TB, root Root) *Index {
 		t.Fatalf("the index has %d blocks and %d lost in %v, and its root says %+v", x.Mapped(), x.Lost(), usage, root)
 	}
 	return x
+}
+
+// miscounted returns a node whose size is wrong, or that should be a list.
+func (n *node) miscounted() *node {
+	if n == nil {
+		return nil
+	}
+	size := int64(len(n.runs))
+	if n.places != nil {
+		size = n.starts(0, leafBlocks)
+	}
+	for i := 0; n.children != nil && i < fanout; i++ {
+		if wrong := n.children[i].miscounted(); wrong != nil {
+			return wrong
+		}
+		size += n.children[i].count()
+	}
+	if size != n.size || size == 0 || n.runs == nil && size <= shortList || len(n.runs) > longList {
+		return n
+	}
+	return nil
 }
 
 func (x *Index) storedPages() (pages int) {
@@ -191,7 +215,9 @@ func TestIndexAgreesWithAMapThroughCheckpointsAndEvictions(t *testing.T) {
 		loaded := s.load(t, image.Root)
 		then.check(t, "the loaded index", loaded)
 		if round%10 == 0 {
-			want.check(t, "the index", x)
+			if want.check(t, "the index", x); x.top.miscounted() != nil {
+				t.Fatal("a node has the wrong size or form")
+			}
 			x, want = loaded, then
 		}
 		for p := range all(x.stored.pages) {
@@ -368,6 +394,24 @@ func BenchmarkRandomBlocks(b *testing.B) {
 			for i := 0; b.Loop(); i++ {
 				if x.Set(block(i), s.take(1)); i%slot.PerExtent == 0 {
 					x.changed = nil
+				}
+			}
+		})
+	}
+}
+
+func BenchmarkLoad(b *testing.B) {
+	const blocks = 1 << 18
+	for name, apart := range map[string]int64{"dense": 1, "thin": 1024} {
+		x, s := New(), newShelf(slot.PerExtent)
+		for i := range int64(blocks) {
+			x.Set(one(i*162013%blocks*apart), s.take(1))
+		}
+		root := s.save(b, x)
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				if _, _, err := Load(root, s); err != nil {
+					b.Fatal(err)
 				}
 			}
 		})

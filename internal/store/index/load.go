@@ -36,6 +36,7 @@ func Load(root Root, log Log) (*Index, *Damage, error) {
 	if err != nil {
 		return nil, nil, err
 	}
+	l.recount()
 	if s.tally(); l.damage.Pages > 0 {
 		return l.Index, l.damage, nil
 	}
@@ -104,21 +105,17 @@ func (l *loader) readRuns(p *page, data []byte) (err error) {
 	if l.runs, err = decodeRuns(l.runs[:0], data, p.blocks); err != nil {
 		return err
 	}
-	s := l.stored
 	if p.runs = len(l.runs); p.isCover() {
-		l.apply(Run{Range: p.blocks})
+		l.set(p.blocks, 0)
+		l.damage.settle(p.blocks)
 	} else {
+		s := l.stored
 		s.open, s.openBlocks = p.at, s.openBlocks[:0]
-	}
-	for _, run := range l.runs {
-		if l.apply(run); !p.isCover() {
+		for _, run := range l.runs {
 			s.openBlocks = append(s.openBlocks, changeOf(run.Range))
+			l.damage.settle(run.Range)
 		}
 	}
+	l.fill(l.runs)
 	return nil
-}
-
-func (l *loader) apply(run Run) {
-	l.put(run.Range, run.Place)
-	l.damage.settle(run.Range)
 }

@@ -38,6 +38,7 @@ func (l *loader) readRadixPage(p *page, data []byte) error {
 		return nil
 	}
 	reach := int64(1) << (radixBits * p.depth)
+	l.runs = l.runs[:0]
 	for i := range int64(1 << radixBits) {
 		entry := slot.Place(binary.LittleEndian.Uint64(data[8*i:]))
 		blocks := slot.Range{First: p.blocks.First + i*reach, Count: reach}
@@ -48,10 +49,11 @@ func (l *loader) readRadixPage(p *page, data []byte) error {
 		case entry == at && p.depth > 0:
 			p.children = append(p.children, &page{at: at, blocks: blocks, depth: p.depth - 1})
 		case entry == at, p.depth == 1 && possible(at, reach):
-			l.put(blocks, at)
+			l.runs = append(l.runs, Run{blocks, at})
 		default:
 			return errMalformed
 		}
 	}
+	l.fill(l.runs)
 	return nil
 }

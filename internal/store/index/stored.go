@@ -38,9 +38,10 @@ type stored struct {
 	open       slot.Place
 	openBlocks []change
 
-	usage  map[slot.ExtentID]int
-	weight int64 // in runs, with no page counted as less than pageRuns
-	swept  int64 // where the last cover ends
+	usage   map[slot.ExtentID]int
+	radixIn map[slot.ExtentID]bool
+	weight  int64 // in runs, with no page counted as less than pageRuns
+	swept   int64 // where the last cover ends
 }
 
 // all yields the pages in order, each directory before its children.
@@ -60,8 +61,10 @@ func visit(pages []*page, yield func(*page) bool) bool {
 // tally works out the last group of fields.
 func (s *stored) tally() {
 	s.usage, s.weight = map[slot.ExtentID]int{}, int64(len(s.radixPages))*pageRuns
+	s.radixIn = map[slot.ExtentID]bool{}
 	for _, at := range s.radixPages {
 		s.usage[at.Extent()]++
+		s.radixIn[at.Extent()] = true
 	}
 	for p := range all(s.pages) {
 		s.usage[p.at.Extent()]++

@@ -210,11 +210,16 @@ func (t *tree) change(n *node, level int, first, end int64, at slot.Place) *node
 			t.burst(n, level)
 		}
 	}
-	if n.size == 0 {
+	return t.shrunk(n, level, first)
+}
+
+// shrunk returns what takes the place of the node that spans a block.
+func (t *tree) shrunk(n *node, level int, block int64) *node {
+	if n.count() == 0 {
 		return nil
 	}
 	if n.runs == nil && n.size <= shortList {
-		return t.list(n, level, startOf(first, level))
+		return t.list(n, level, startOf(block, level))
 	}
 	return n
 }

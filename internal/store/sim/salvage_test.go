@@ -2,14 +2,17 @@ package sim
 
 import (
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/farwire/farwire/internal/store/block"
 	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/slot"
+	"github.com/farwire/farwire/internal/store/status"
 	"github.com/farwire/farwire/internal/store/volume"
 )
 
@@ -186,8 +189,11 @@ func TestSalvageGivesUpWhatHasNoCopyLeftAndCollectionGoesOn(t *testing.T) {
 
 		a.trim(100, 100)
 		a.trim(201, 99)
-		c.settle()
+		time.Sleep(20 * time.Second)
 		c.wantStored(2 * extentSlots * slot.Size)
+		if v := c.status().Volumes[0]; v.Health != status.Degraded || !strings.HasPrefix(v.Reason, fmt.Sprint(len(lost), " blocks are lost")) {
+			c.Errorf("the volume's status is %+v", v)
+		}
 		a.wantLost(lost...)
 	})
 }

@@ -172,6 +172,8 @@ func (m *summary) judgeVolume(v *Volume, p placement) (health, reason string) {
 		return Unavailable, needsMajority
 	case !attached && !open.Sealed && len(m.holders(open)) < min(len(open.Replicas), 2):
 		return Unavailable, "attaching needs two of the nodes that hold the last writes"
+	case m.state.Roots[record.ID].Lost > 0:
+		return Degraded, fmt.Sprintf("%d blocks are lost, and reading them fails until they are written or trimmed; attaching lists them", m.state.Roots[record.ID].Lost)
 	case p.domains < v.Copies:
 		return Degraded, fmt.Sprintf("%d copies need as many failure domains, and nodes run in %d%s", v.Copies, p.domains, p.sharing)
 	case v.LeastCopies < v.Copies:

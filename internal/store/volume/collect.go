@@ -162,20 +162,18 @@ func (t *tidier) collect(p policy) (collected bool, err error) {
 			return false, err
 		}
 	}
-	err = t.evict(victims, room)
-	stopped := errors.Is(err, block.ErrNoSpace)
-	if err != nil && !stopped {
-		return false, err
-	}
-	// Without room, the victims that hold next to nothing can still go.
+	// If that stops short, the victims that hold next to nothing can still go.
+	stopped := t.evict(victims, room)
 	v.mu.Lock()
 	maps.DeleteFunc(victims, func(id slot.ExtentID, _ bool) bool {
-		return v.index.BlocksIn(id) > 0 || stopped && v.index.CostOfLeaving(id) >= tinyExtent
+		return v.index.BlocksIn(id) > 0 || stopped != nil && v.index.CostOfLeaving(id) >= tinyExtent
 	})
 	v.mu.Unlock()
-	if stopped && len(victims) == 0 {
+	if len(victims) == 0 && errors.Is(stopped, block.ErrNoSpace) {
 		t.cramped.Store(true)
 		return false, nil
+	} else if len(victims) == 0 && stopped != nil {
+		return false, stopped
 	}
 	t.collected.Store(int64(time.Since(t.born)) + 1)
 	if err := t.save(victims); err != nil {

@@ -39,6 +39,9 @@ func (s *salvager) survey(everySlot bool) {
 				v.index.Set(part, slot.Lost)
 				v.noteLossLocked()
 			}
+			if v.writer != nil {
+				delete(v.tidier.stuck, run.Place.Extent())
+			}
 		})
 	}
 }
