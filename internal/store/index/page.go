@@ -112,11 +112,11 @@ func (e *encoder) add(r Run) {
 	e.data = binary.AppendUvarint(e.data, uint64(r.First-e.end))
 	switch count := uint64(r.Count-1) << kindBits; r.Place {
 	case 0:
-		e.data = binary.AppendUvarint(e.data, count|holeRun)
+		e.data = binary.AppendUvarint(e.data, count+holeRun)
 	case slot.Lost:
-		e.data = binary.AppendUvarint(e.data, count|lostRun)
+		e.data = binary.AppendUvarint(e.data, count+lostRun)
 	default:
-		e.data = binary.AppendUvarint(e.data, count|mappedRun)
+		e.data = binary.AppendUvarint(e.data, count+mappedRun)
 		e.data = binary.AppendVarint(e.data, int64(r.Place.Extent()-e.extent))
 		e.data = binary.LittleEndian.AppendUint16(e.data, uint16(r.Place.Slot()))
 		e.extent = r.Place.Extent()

@@ -136,7 +136,7 @@ func (t *tidier) step(ticked bool) (settled bool, err error) {
 			return false, err
 		}
 	}
-	if !ticked && !starved && !due && !(low && t.gaining) {
+	if urgent := starved || due || low && t.gaining; !ticked && !urgent {
 		return false, nil
 	}
 	if ticked && t.misplaced(open, idle) {
