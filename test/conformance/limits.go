@@ -83,6 +83,7 @@ func testFullQueues(r *rig) {
 
 // testPlaces fills a send queue with requests that have all been carried out.
 func testPlaces(r *rig, flags verbs.SendFlags) {
+	r.need(!r.target.Foreign, "exact count of places, as its CQs are also emptied in the background")
 	const depth = 4
 	a, b := r.pair(verbs.QPConfig{MaxSends: depth})
 	for range 3 {
