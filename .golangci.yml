@@ -23,7 +23,7 @@ linters:
       rules:
         protocol-packages-do-no-io:
           files:
-            - "**/internal/{rdma,wire,cc,transport,cm,secure}/**"
+            - "**/internal/{rdma,roce/wire,roce/cc,roce/transport,roce/cm,secure}/*.go"
             - "!$test"
           deny:
             - { pkg: net$, desc: sockets belong to the driver }

@@ -20,7 +20,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/farwire/farwire/internal/cli"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 // A row sets one figure of ours against its targets.

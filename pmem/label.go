@@ -11,7 +11,7 @@ import (
 // label tells a stale mirror from a current one. A pool begins an epoch before it
 // acknowledges a write that some holder of the last epoch lacks. So a mirror whose
 // epoch another has reached or passed has nothing that the other needs.
-// docs/pmem-formats.md gives the whole argument.
+// docs/formats/pmem.md gives the whole argument.
 type label struct {
 	// History holds the last epoch of each branch that led here, newest first. It is
 	// empty if the file was never mirrored.

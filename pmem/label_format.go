@@ -7,7 +7,7 @@ import (
 	"hash/crc32"
 )
 
-// The layout of FILE.mirror. docs/pmem-formats.md describes it.
+// The layout of FILE.mirror. docs/formats/pmem.md describes it.
 const (
 	labelVersion = 2
 	labelSuffix  = ".mirror"

@@ -9,7 +9,7 @@ import (
 	"github.com/farwire/farwire/internal/rdma"
 )
 
-// The layout of a log. docs/pmem-formats.md describes it.
+// The layout of a log. docs/formats/pmem.md describes it.
 const (
 	logMagic   = "FWPMLOG"
 	logVersion = 1

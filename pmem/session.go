@@ -10,8 +10,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/farwire/farwire/internal/memory"
 	"github.com/farwire/farwire/internal/paths"
+	"github.com/farwire/farwire/internal/soft/memory"
 	"github.com/farwire/farwire/verbs"
 )
 

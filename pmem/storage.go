@@ -8,10 +8,10 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/farwire/farwire/internal/durable"
-	"github.com/farwire/farwire/internal/memory"
-	"github.com/farwire/farwire/internal/pages"
+	"github.com/farwire/farwire/internal/host/pages"
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/soft/durable"
+	"github.com/farwire/farwire/internal/soft/memory"
 )
 
 // storage is what a server serves.

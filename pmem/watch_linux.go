@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/farwire/farwire/internal/memory"
+	"github.com/farwire/farwire/internal/soft/memory"
 )
 
 // watch notices when another program truncates, writes, moves or deletes a served

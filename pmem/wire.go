@@ -13,7 +13,7 @@ import (
 )
 
 // TCP introduces two QPs, and later tells the client why its session ended. All
-// that needs a key's protection goes through the QPs. docs/pmem-formats.md has
+// that needs a key's protection goes through the QPs. docs/formats/pmem.md has
 // the details.
 
 const (

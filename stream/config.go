@@ -12,10 +12,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/farwire/farwire/internal/keyfile"
 	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/internal/secure/keyfile"
+	"github.com/farwire/farwire/stream/internal/streamproto"
 	"github.com/farwire/farwire/verbs"
 )
 

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/stream/internal/streamproto"
 )
 
 // Conn is one end of a stream. Every method is safe for concurrent use.

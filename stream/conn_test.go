@@ -14,7 +14,7 @@ import (
 	"golang.org/x/net/nettest"
 
 	"github.com/farwire/farwire/internal/paths"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 func testConn(t *testing.T, config Config, flapping bool) {

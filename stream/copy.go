@@ -3,7 +3,7 @@ package stream
 import (
 	"io"
 
-	"github.com/farwire/farwire/internal/slab"
+	"github.com/farwire/farwire/stream/internal/slab"
 )
 
 // idleBuffer is what ReadFrom holds while its source has little to give, so that

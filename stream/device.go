@@ -5,7 +5,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/farwire/farwire/internal/slab"
+	"github.com/farwire/farwire/stream/internal/slab"
 	"github.com/farwire/farwire/verbs"
 )
 

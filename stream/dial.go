@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/paths"
-	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/stream/internal/streamproto"
 )
 
 // network appears in errors.

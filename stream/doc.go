@@ -14,11 +14,11 @@
 // Both ends must use this package, though a listener can take plain TCP clients
 // too. What Write has taken outlives the process on a network that loses nothing.
 // To be sure on any network, call [Conn.Close] or [Conn.CloseWrite], which wait for
-// the peer. The manual is docs/streams.md in the repository.
+// the peer. The manual is docs/guides/streams.md in the repository.
 package stream
 
 import (
-	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/stream/internal/streamproto"
 	"github.com/farwire/farwire/verbs"
 )
 

@@ -4,7 +4,7 @@ import (
 	"sync"
 
 	"github.com/farwire/farwire/internal/paths"
-	"github.com/farwire/farwire/internal/slab"
+	"github.com/farwire/farwire/stream/internal/slab"
 	"github.com/farwire/farwire/verbs"
 )
 

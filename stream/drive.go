@@ -20,7 +20,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/stream/internal/streamproto"
 	"github.com/farwire/farwire/verbs"
 )
 

@@ -7,8 +7,8 @@ import (
 
 	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/slab"
-	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/stream/internal/slab"
+	"github.com/farwire/farwire/stream/internal/streamproto"
 	"github.com/farwire/farwire/verbs"
 )
 

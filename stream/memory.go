@@ -1,6 +1,6 @@
 package stream
 
-import "github.com/farwire/farwire/internal/streamproto"
+import "github.com/farwire/farwire/stream/internal/streamproto"
 
 // DefaultMemoryBudget is the budget of a process that has not called [SetMemoryBudget].
 const DefaultMemoryBudget = 256 << 20

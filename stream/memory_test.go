@@ -5,7 +5,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/stream/internal/streamproto"
 )
 
 func TestStalledReadersKeepToTheBudget(t *testing.T) {

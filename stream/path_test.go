@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/farwire/farwire/internal/paths"
-	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/stream/internal/streamproto"
 	"github.com/farwire/farwire/verbs"
 )
 

@@ -9,7 +9,7 @@ import (
 	"os"
 	"time"
 
-	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/stream/internal/streamproto"
 )
 
 // plainWait is how long a client may be silent before it is taken for one that waits

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/stream/internal/streamproto"
 )
 
 // With this variable set, the test binary plays "ROLE DEVICE ADDRESS [NUMBER]".

@@ -4,8 +4,8 @@ import (
 	"math/bits"
 
 	"github.com/farwire/farwire/internal/paths"
-	"github.com/farwire/farwire/internal/slab"
-	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/stream/internal/slab"
+	"github.com/farwire/farwire/stream/internal/streamproto"
 	"github.com/farwire/farwire/verbs"
 )
 

@@ -11,7 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/farwire/farwire/internal/streamproto"
+	"github.com/farwire/farwire/stream/internal/streamproto"
 )
 
 const (

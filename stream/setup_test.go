@@ -12,8 +12,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/farwire/farwire/internal/keyfile"
 	"github.com/farwire/farwire/internal/paths"
+	"github.com/farwire/farwire/internal/secure/keyfile"
 )
 
 const patience = time.Minute

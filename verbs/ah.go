@@ -1,8 +1,8 @@
 package verbs
 
 import (
-	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/rdma/device"
 )
 
 // AH is an address handle: a path that UD Sends can take.

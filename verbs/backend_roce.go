@@ -1,5 +1,5 @@
 package verbs
 
-import "github.com/farwire/farwire/internal/device/roce"
+import "github.com/farwire/farwire/internal/roce"
 
 func init() { backends["roce"] = backend{open: roce.Open, list: roce.List} }

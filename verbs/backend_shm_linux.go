@@ -1,8 +1,8 @@
 package verbs
 
 import (
-	"github.com/farwire/farwire/internal/device"
-	"github.com/farwire/farwire/internal/device/shm"
+	"github.com/farwire/farwire/internal/rdma/device"
+	"github.com/farwire/farwire/internal/shm"
 )
 
 func init() {

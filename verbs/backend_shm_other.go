@@ -5,8 +5,8 @@ package verbs
 import (
 	"errors"
 
-	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/rdma/device"
 )
 
 func init() {

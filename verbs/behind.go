@@ -1,6 +1,6 @@
 package verbs
 
-import "github.com/farwire/farwire/internal/device"
+import "github.com/farwire/farwire/internal/rdma/device"
 
 func init() {
 	device.Behind = func(public any) any {

@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/farwire/farwire/internal/testenv"
-	"github.com/farwire/farwire/internal/wire"
+	"github.com/farwire/farwire/internal/roce/wire"
+	"github.com/farwire/farwire/test/testenv"
 	"github.com/farwire/farwire/verbs"
 )
 

@@ -7,8 +7,8 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/rdma/device"
 )
 
 // ConnConfig holds the settings of a connection. A zero field leaves the QP's

@@ -4,8 +4,8 @@ import (
 	"errors"
 	"math"
 
-	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/rdma/device"
 )
 
 // FlushMode says what an [OpFlush] request waits for. It needs at least one of

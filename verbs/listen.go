@@ -4,8 +4,8 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/rdma/device"
 )
 
 // Listener receives connection requests.

@@ -11,8 +11,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/rdma/device"
 )
 
 // Mode is the protocol that an RC queue pair speaks on the wire. Programs see
@@ -94,7 +94,7 @@ func Open(name string) (*Device, error) {
 //	"ibv:mlx5_0"           a real NIC, through libibverbs; "ibv:" is the first
 //
 // Options follow a question mark, as in "roce:?offload=off". They are listed in
-// docs/devices.md.
+// docs/reference/devices.md.
 func (c Config) Open(name string) (*Device, error) {
 	name = cmp.Or(name, "roce:")
 	scheme, rest, _ := strings.Cut(name, ":")

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/rdma/device"
 )
 
 // batchSize is how many requests or completions cross the seam in one call.

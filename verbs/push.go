@@ -1,6 +1,6 @@
 package verbs
 
-import "github.com/farwire/farwire/internal/device"
+import "github.com/farwire/farwire/internal/rdma/device"
 
 // Push sends the requests that the device was keeping for a batch, and reports
 // whether all that were posted have now left the process. Sends and Writes that

@@ -7,8 +7,8 @@ import (
 	"math"
 	"time"
 
-	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/rdma/device"
 )
 
 // QPType is a transport service.

@@ -13,8 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/farwire/farwire/internal/keyfile"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/internal/secure/keyfile"
+	"github.com/farwire/farwire/test/testenv"
 	"github.com/farwire/farwire/verbs"
 )
 

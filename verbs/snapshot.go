@@ -9,7 +9,7 @@ import (
 )
 
 // Snapshot is what a device knows about its own health. It is what "farwire stat"
-// shows, and docs/estats.md explains it. It holds no keys and no data.
+// shows, and docs/operating/telemetry.md explains it. It holds no keys and no data.
 type Snapshot struct {
 	Counters  map[string]uint64 // as [Device.Counters] returns them
 	Latencies []Latency         // of every QP that the device has had

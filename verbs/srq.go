@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"errors"
 
-	"github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/rdma/device"
 )
 
 // SRQ is a receive queue that several QPs share.

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/farwire/farwire/internal/keyfile"
+	"github.com/farwire/farwire/internal/secure/keyfile"
 	"github.com/farwire/farwire/internal/store/status"
 )
 

@@ -15,11 +15,11 @@ import (
 	"github.com/spf13/cobra"
 	"go.etcd.io/etcd/client/pkg/v3/transport"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/store/kv/etcd"
 	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/peers"
 	"github.com/farwire/farwire/internal/store/volume"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 const defaultCluster = "default"

@@ -13,10 +13,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/store/disk"
 	"github.com/farwire/farwire/internal/store/kv/etcd"
 	"github.com/farwire/farwire/internal/store/meta"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 const (

@@ -5,8 +5,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/store/meta"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 // findDisk takes a node's name, address or disk ID.

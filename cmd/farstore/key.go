@@ -5,10 +5,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
-	"github.com/farwire/farwire/internal/keyfile"
 	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/secure"
+	"github.com/farwire/farwire/internal/secure/keyfile"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 const keyFix = "make a key with 'farwire keygen' and give it to every farstore process with --key-file"

@@ -7,9 +7,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/store/disk"
 	"github.com/farwire/farwire/internal/store/meta"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 func main() { cli.Main(newRoot()) }

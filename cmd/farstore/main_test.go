@@ -17,10 +17,10 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/store/block"
 	"github.com/farwire/farwire/internal/store/exports"
 	"github.com/farwire/farwire/internal/store/status"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 // With this variable set, the test binary and its children are the command.

@@ -15,9 +15,9 @@ import (
 	"github.com/spf13/cobra"
 	"go.etcd.io/etcd/client/pkg/v3/tlsutil"
 
-	"github.com/farwire/farwire/internal/cli"
-	"github.com/farwire/farwire/internal/nbd"
 	"github.com/farwire/farwire/internal/store/exports"
+	"github.com/farwire/farwire/internal/store/nbd"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 // lastRequestsTime is how long a shutdown waits for the I/O in progress.

@@ -7,10 +7,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/internal/store/frontend"
+	"github.com/farwire/farwire/internal/tool/cli"
 	"github.com/farwire/farwire/stream"
 	"github.com/farwire/farwire/verbs"
 )

@@ -15,12 +15,12 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/internal/store/disk"
 	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/node"
 	"github.com/farwire/farwire/internal/store/wait"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 // careFlags say how a node looks after its disk.

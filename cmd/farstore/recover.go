@@ -11,7 +11,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/internal/store/disk"
 	"github.com/farwire/farwire/internal/store/meta"
@@ -19,6 +18,7 @@ import (
 	"github.com/farwire/farwire/internal/store/peers"
 	"github.com/farwire/farwire/internal/store/recovery"
 	"github.com/farwire/farwire/internal/store/wait"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 type recoverOptions struct {

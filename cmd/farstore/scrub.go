@@ -7,10 +7,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/status"
 	"github.com/farwire/farwire/internal/store/wait"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 const scrubPoll = 250 * time.Millisecond

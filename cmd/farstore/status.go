@@ -12,8 +12,8 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/store/status"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 func newStatusCommand() *cobra.Command {

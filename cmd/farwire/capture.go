@@ -11,10 +11,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/capture"
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/estats/local"
+	"github.com/farwire/farwire/internal/tool/capture"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 func init() { register(newCaptureCommand) }

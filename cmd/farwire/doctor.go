@@ -14,10 +14,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
-	"github.com/farwire/farwire/internal/device"
-	"github.com/farwire/farwire/internal/doctor"
-	"github.com/farwire/farwire/internal/wire"
+	"github.com/farwire/farwire/internal/rdma/device"
+	"github.com/farwire/farwire/internal/roce/wire"
+	"github.com/farwire/farwire/internal/tool/cli"
+	"github.com/farwire/farwire/internal/tool/doctor"
 )
 
 func init() { register(newDoctorCommand) }

@@ -10,12 +10,12 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/fabric/hpcc"
 	"github.com/farwire/farwire/internal/fabric/model"
 	"github.com/farwire/farwire/internal/fabric/output"
 	"github.com/farwire/farwire/internal/fabric/scenario"
-	"github.com/farwire/farwire/internal/report"
+	"github.com/farwire/farwire/internal/tool/cli"
+	"github.com/farwire/farwire/internal/tool/report"
 )
 
 func init() { register(newFabricCommand) }

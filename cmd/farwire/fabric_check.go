@@ -9,10 +9,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/fabric/check"
 	"github.com/farwire/farwire/internal/fabric/output"
 	"github.com/farwire/farwire/internal/fabric/sonic"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 func newFabricCheckCommand() *cobra.Command {

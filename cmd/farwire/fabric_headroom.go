@@ -8,12 +8,12 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/fabric/headroom"
 	"github.com/farwire/farwire/internal/fabric/output"
 	"github.com/farwire/farwire/internal/fabric/sonic"
 	"github.com/farwire/farwire/internal/fabric/units"
-	"github.com/farwire/farwire/internal/report"
+	"github.com/farwire/farwire/internal/tool/cli"
+	"github.com/farwire/farwire/internal/tool/report"
 )
 
 // quantityFlag is a flag with a unit. Sizes are read as in every other command.

@@ -9,11 +9,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/fabric/batch"
 	"github.com/farwire/farwire/internal/fabric/hpcc"
 	"github.com/farwire/farwire/internal/fabric/output"
 	"github.com/farwire/farwire/internal/fabric/sim"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 const maxFabricSeeds = 1000

@@ -9,11 +9,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/fabric/output"
 	"github.com/farwire/farwire/internal/fabric/scenario"
 	"github.com/farwire/farwire/internal/fabric/tune"
-	"github.com/farwire/farwire/internal/report"
+	"github.com/farwire/farwire/internal/tool/cli"
+	"github.com/farwire/farwire/internal/tool/report"
 )
 
 func newFabricTuneCommand() *cobra.Command {

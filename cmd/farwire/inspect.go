@@ -9,9 +9,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/capture"
-	"github.com/farwire/farwire/internal/cli"
-	"github.com/farwire/farwire/internal/inspect"
+	"github.com/farwire/farwire/internal/tool/capture"
+	"github.com/farwire/farwire/internal/tool/cli"
+	"github.com/farwire/farwire/internal/tool/inspect"
 )
 
 func init() { register(newInspectCommand) }

@@ -7,7 +7,7 @@ import (
 	"testing"
 )
 
-const nakCapture = "../../internal/inspect/testdata/rc-seq-nak-go-back-n.pcap"
+const nakCapture = "../../internal/tool/inspect/testdata/rc-seq-nak-go-back-n.pcap"
 
 func TestInspect(t *testing.T) {
 	report := runFarwireJSON(t, 0, "inspect", nakCapture)

@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
-	"github.com/farwire/farwire/internal/keyfile"
+	"github.com/farwire/farwire/internal/secure/keyfile"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 func init() { register(newKeygenCommand) }

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/farwire/farwire/internal/keyfile"
+	"github.com/farwire/farwire/internal/secure/keyfile"
 )
 
 func TestKeygenWritesOncePrivately(t *testing.T) {

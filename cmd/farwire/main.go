@@ -4,7 +4,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 var commands []func() *cobra.Command

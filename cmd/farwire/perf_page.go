@@ -12,10 +12,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/estats"
-	"github.com/farwire/farwire/internal/perf"
-	"github.com/farwire/farwire/internal/report"
+	"github.com/farwire/farwire/internal/tool/cli"
+	"github.com/farwire/farwire/internal/tool/perf"
+	"github.com/farwire/farwire/internal/tool/report"
 )
 
 // checkReportPath finds a bad path before a long test, and leaves an old report alone.

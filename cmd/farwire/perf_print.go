@@ -9,9 +9,9 @@ import (
 
 	"github.com/schollz/progressbar/v3"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/estats"
-	"github.com/farwire/farwire/internal/perf"
+	"github.com/farwire/farwire/internal/tool/cli"
+	"github.com/farwire/farwire/internal/tool/perf"
 )
 
 func printResult(out io.Writer, r perf.Result) error {

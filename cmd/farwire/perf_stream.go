@@ -3,7 +3,7 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/perf"
+	"github.com/farwire/farwire/internal/tool/perf"
 )
 
 func init() { perfCommands = append(perfCommands, newPerfStreamCommand) }

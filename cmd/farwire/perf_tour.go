@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
-	"github.com/farwire/farwire/internal/perf"
+	"github.com/farwire/farwire/internal/tool/cli"
+	"github.com/farwire/farwire/internal/tool/perf"
 )
 
 var tourStops = []struct {

@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/paths"
+	"github.com/farwire/farwire/internal/tool/cli"
 	"github.com/farwire/farwire/pmem"
 	"github.com/farwire/farwire/verbs"
 )

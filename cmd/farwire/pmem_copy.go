@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
+	"github.com/farwire/farwire/internal/tool/cli"
 	"github.com/farwire/farwire/pmem"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 // callRun runs the command in this process, so the arguments must not lead to an exec.

@@ -11,9 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/estats/local"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 func init() { register(newStatCommand) }

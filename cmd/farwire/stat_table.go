@@ -10,8 +10,8 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"github.com/farwire/farwire/internal/cli"
 	"github.com/farwire/farwire/internal/estats"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 // qpKey names a QP from one look to the next.

@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/farwire/farwire/internal/cli"
+	"github.com/farwire/farwire/internal/tool/cli"
 )
 
 func init() { register(newTopCommand) }

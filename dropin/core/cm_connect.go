@@ -11,10 +11,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/farwire/farwire/internal/cm"
-	seam "github.com/farwire/farwire/internal/device"
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/wire"
+	seam "github.com/farwire/farwire/internal/rdma/device"
+	"github.com/farwire/farwire/internal/roce/cm"
+	"github.com/farwire/farwire/internal/roce/wire"
 	"github.com/farwire/farwire/verbs"
 )
 

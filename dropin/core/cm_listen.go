@@ -15,8 +15,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	seam "github.com/farwire/farwire/internal/device"
-	"github.com/farwire/farwire/internal/wire"
+	seam "github.com/farwire/farwire/internal/rdma/device"
+	"github.com/farwire/farwire/internal/roce/wire"
 	"github.com/farwire/farwire/verbs"
 )
 

@@ -9,7 +9,7 @@ import (
 	"net/netip"
 	"time"
 
-	seam "github.com/farwire/farwire/internal/device"
+	seam "github.com/farwire/farwire/internal/rdma/device"
 	"github.com/farwire/farwire/verbs"
 )
 

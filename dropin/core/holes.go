@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	seam "github.com/farwire/farwire/internal/device"
-	"github.com/farwire/farwire/internal/memory"
+	seam "github.com/farwire/farwire/internal/rdma/device"
+	"github.com/farwire/farwire/internal/soft/memory"
 )
 
 // hole is a part of a region whose own memory the device must not use.

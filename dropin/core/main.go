@@ -24,7 +24,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	seam "github.com/farwire/farwire/internal/device"
+	seam "github.com/farwire/farwire/internal/rdma/device"
 	"github.com/farwire/farwire/verbs"
 )
 

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // Package transport tests the diagnosis in virtual time, and test/estats for real.

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/farwire/farwire/internal/fabric/sim"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 const (

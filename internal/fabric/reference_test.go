@@ -12,7 +12,7 @@ import (
 	"github.com/farwire/farwire/internal/fabric/hpcc"
 	"github.com/farwire/farwire/internal/fabric/scenario"
 	"github.com/farwire/farwire/internal/fabric/sonic"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 func glob(t *testing.T, elem ...string) []string {

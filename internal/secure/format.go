@@ -5,7 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 
-	"github.com/farwire/farwire/internal/wire"
+	"github.com/farwire/farwire/internal/roce/wire"
 )
 
 // A tunnel datagram starts like a BTH, so that a shared port can steer it and

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"testing"
 
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 var testPrologue = []byte("test")

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/wire"
+	"github.com/farwire/farwire/internal/roce/wire"
 )
 
 const (

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 var (

@@ -3,7 +3,7 @@ package conformance
 import (
 	"math/rand/v2"
 
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 	"github.com/farwire/farwire/verbs"
 )
 

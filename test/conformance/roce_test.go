@@ -6,9 +6,9 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/farwire/farwire/internal/keyfile"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/internal/secure/keyfile"
 	"github.com/farwire/farwire/test/conformance"
+	"github.com/farwire/farwire/test/testenv"
 	"github.com/farwire/farwire/verbs"
 )
 

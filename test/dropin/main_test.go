@@ -15,8 +15,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // crowdedLimit is for commands that last a whole test, on a loaded machine.

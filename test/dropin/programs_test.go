@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // A pair is a server and its client. In each, PORT stands for a port and HOST for the server's address.

@@ -8,7 +8,7 @@ import (
 	"regexp"
 	"testing"
 
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // TestRDMACoreSuite runs rdma-core's own tests, as Debian ships them.

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 func TestRunPassesEverythingOn(t *testing.T) {

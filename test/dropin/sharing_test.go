@@ -5,8 +5,8 @@ package dropin
 import (
 	"testing"
 
-	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // TestManyProcesses has 64 servers and a Go program on port 4791 at once, and kills the first of them.

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // TestSoftRoCE runs each program between the drop-in and the kernel's device, each way round.

@@ -13,7 +13,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/farwire/farwire/internal/wire"
+	"github.com/farwire/farwire/internal/roce/wire"
 	"github.com/farwire/farwire/stream"
 	"github.com/farwire/farwire/verbs"
 )

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/farwire/farwire/internal/doctor"
+	"github.com/farwire/farwire/internal/tool/doctor"
 	"github.com/farwire/farwire/test/lab"
 )
 

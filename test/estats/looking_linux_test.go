@@ -11,8 +11,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 func TestPrometheusScrapesAndAnswersTheDashboard(t *testing.T) {

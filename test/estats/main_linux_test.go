@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/estats"
-	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // With this variable set, the test binary is the agent of that name.

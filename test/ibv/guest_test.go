@@ -12,8 +12,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // guestJobs are the tests that run on Soft-RoCE, all in one boot. Each finds

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // ext4Script has Linux make and check a file system through its own NBD driver. It

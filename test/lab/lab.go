@@ -19,7 +19,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // bootLimit covers fetching the guest's kernel on first use.

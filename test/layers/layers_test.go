@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 const module = "github.com/farwire/farwire/"
@@ -15,13 +15,13 @@ const module = "github.com/farwire/farwire/"
 // layers runs from the bottom up. A package may import those of its own layer or
 // a lower one; one that is not named is in the layer of its nearest named parent.
 var layers = [][]string{
-	{"internal/rdma", "internal/wire", "internal/cc", "internal/memory", "internal/queues", "internal/secure", "internal/estats"},
-	{"internal/transport", "internal/cm"},
-	{"internal/fabric", "internal/report"},
-	{"internal", "internal/estats/local", "internal/estats/metrics"},
+	{"internal/host", "internal/rdma", "internal/roce/wire", "internal/roce/cc", "internal/soft", "internal/secure", "internal/estats"},
+	{"internal/roce/transport", "internal/roce/cm"},
+	{"internal/fabric", "internal/tool/report"},
+	{"internal", "internal/rdma/device", "internal/soft/durable", "internal/soft/lifeline", "internal/secure/keyfile", "internal/estats/local", "internal/estats/metrics"},
 	{"verbs"},
-	{"stream", "pmem", "internal/cli", "internal/paths"},
-	{"internal/store", "internal/nbd", "internal/perf", "internal/doctor", "dropin"},
+	{"stream", "pmem", "internal/tool/cli", "internal/paths"},
+	{"internal/store", "internal/tool/perf", "internal/tool/doctor", "dropin"},
 	{"cmd", "bench", "examples", "test"},
 }
 

@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/pmem"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // TestMain runs the tests in a mount namespace, so that no mount outlives them.

@@ -10,9 +10,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/farwire/farwire/internal/keyfile"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/internal/secure/keyfile"
 	"github.com/farwire/farwire/test/lab"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // The victim shares host B with its neighbour, and is the only one to be killed.

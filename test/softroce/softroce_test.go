@@ -14,8 +14,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 type suite struct {

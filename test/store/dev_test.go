@@ -12,8 +12,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/farwire/farwire/internal/keyfile"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/internal/secure/keyfile"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 var here machine

@@ -22,7 +22,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/farwire/farwire/internal/store/status"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 func mentions(lines []string, text string) bool {

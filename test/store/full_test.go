@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/farwire/farwire/internal/store/status"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // fullDisk gives one node a real file system of 24 MiB. The volume fills it to

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/store/status"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // The simulation has an outage of a minute. The default here outlasts every lease and timeout of etcd's client.

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // The DSCP of each end.

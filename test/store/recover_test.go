@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/farwire/farwire/internal/store/status"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 const (

@@ -18,8 +18,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // metricsAddress is the same in each network namespace.

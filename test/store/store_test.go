@@ -18,8 +18,8 @@ import (
 	"time"
 
 	"github.com/farwire/farwire/internal/store/status"
-	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // patience bounds every wait. It allows for a machine that is very busy.

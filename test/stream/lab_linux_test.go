@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/farwire/farwire/internal/testenv"
 	"github.com/farwire/farwire/test/lab"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 func TestLab(t *testing.T) {

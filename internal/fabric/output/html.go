@@ -8,7 +8,7 @@ import (
 
 	"github.com/farwire/farwire/internal/fabric/sim"
 	"github.com/farwire/farwire/internal/fabric/units"
-	"github.com/farwire/farwire/internal/report"
+	"github.com/farwire/farwire/internal/tool/report"
 )
 
 // WriteHTML writes the report. The runs must have recorded their series.

@@ -10,7 +10,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/farwire/farwire/internal/fabric/units"
-	"github.com/farwire/farwire/internal/report"
+	"github.com/farwire/farwire/internal/tool/report"
 )
 
 func micros(us float64) string {

@@ -9,7 +9,7 @@ import (
 	"github.com/farwire/farwire/internal/fabric/units"
 )
 
-// This file is the format, which docs/fabric-scenarios.md describes. Tags give a
+// This file is the format, which docs/reference/fabric-scenarios.md describes. Tags give a
 // field's key, the range or the words that it takes, and the kinds that it is for.
 
 type document struct {

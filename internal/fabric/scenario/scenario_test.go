@@ -146,7 +146,7 @@ func TestSONiCTablesSetTheSwitch(t *testing.T) {
 }
 
 func TestEveryKeyIsDocumented(t *testing.T) {
-	manual, err := os.ReadFile("../../../docs/fabric-scenarios.md")
+	manual, err := os.ReadFile("../../../docs/reference/fabric-scenarios.md")
 	if err != nil {
 		t.Fatal(err)
 	}

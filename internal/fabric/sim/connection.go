@@ -6,8 +6,8 @@ import (
 	"github.com/farwire/farwire/internal/fabric/model"
 	"github.com/farwire/farwire/internal/fabric/units"
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/transport"
-	"github.com/farwire/farwire/internal/wire"
+	"github.com/farwire/farwire/internal/roce/transport"
+	"github.com/farwire/farwire/internal/roce/wire"
 )
 
 // connection is a pair of QPs that carries flows one way, one after another.

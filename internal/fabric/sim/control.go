@@ -1,10 +1,10 @@
 package sim
 
 import (
-	"github.com/farwire/farwire/internal/cc"
 	"github.com/farwire/farwire/internal/fabric/model"
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/wire"
+	"github.com/farwire/farwire/internal/roce/cc"
+	"github.com/farwire/farwire/internal/roce/wire"
 )
 
 // control stands between the engine and a sender's algorithm. It keeps the rate

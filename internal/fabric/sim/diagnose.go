@@ -9,7 +9,7 @@ import (
 
 	"github.com/farwire/farwire/internal/fabric/model"
 	"github.com/farwire/farwire/internal/fabric/units"
-	"github.com/farwire/farwire/internal/transport"
+	"github.com/farwire/farwire/internal/roce/transport"
 )
 
 // This file finds the cause of each drop, pause and unfinished flow.

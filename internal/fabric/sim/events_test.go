@@ -6,7 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/farwire/farwire/internal/fabric/units"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 func TestCalendarKeepsTimeAndThenOrder(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 	"github.com/farwire/farwire/internal/fabric/model"
 	"github.com/farwire/farwire/internal/fabric/units"
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/wire"
+	"github.com/farwire/farwire/internal/roce/wire"
 )
 
 type flow struct {

@@ -7,13 +7,13 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/farwire/farwire/internal/cc"
 	"github.com/farwire/farwire/internal/fabric/model"
 	"github.com/farwire/farwire/internal/fabric/units"
-	"github.com/farwire/farwire/internal/queues"
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/transport"
-	"github.com/farwire/farwire/internal/wire"
+	"github.com/farwire/farwire/internal/roce/cc"
+	"github.com/farwire/farwire/internal/roce/transport"
+	"github.com/farwire/farwire/internal/roce/wire"
+	"github.com/farwire/farwire/internal/soft/queues"
 )
 
 // host is the library's transport engine behind a NIC. The NIC does what

@@ -5,10 +5,10 @@ import (
 	"math/bits"
 	"unsafe"
 
-	"github.com/farwire/farwire/internal/cc"
 	"github.com/farwire/farwire/internal/fabric/model"
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/wire"
+	"github.com/farwire/farwire/internal/roce/cc"
+	"github.com/farwire/farwire/internal/roce/wire"
 )
 
 type packetKind uint8

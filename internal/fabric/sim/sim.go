@@ -10,12 +10,12 @@ import (
 	"math/rand/v2"
 	"net/netip"
 
-	"github.com/farwire/farwire/internal/cc"
 	"github.com/farwire/farwire/internal/fabric/model"
 	"github.com/farwire/farwire/internal/fabric/units"
 	"github.com/farwire/farwire/internal/rdma"
-	"github.com/farwire/farwire/internal/transport"
-	"github.com/farwire/farwire/internal/wire"
+	"github.com/farwire/farwire/internal/roce/cc"
+	"github.com/farwire/farwire/internal/roce/transport"
+	"github.com/farwire/farwire/internal/roce/wire"
 )
 
 // Options say what a run records and reports.

@@ -3,7 +3,7 @@
 //
 // For each call the client opens a key to its buffer and Sends the command. The
 // node Reads or Writes the buffer, and answers with a Send that revokes the
-// key. docs/store-frontend.md gives the formats.
+// key. docs/formats/store-frontend.md gives the formats.
 package frontend
 
 import (

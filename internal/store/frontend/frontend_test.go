@@ -13,7 +13,7 @@ import (
 	"testing"
 
 	"github.com/farwire/farwire/internal/store/call"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 	"github.com/farwire/farwire/verbs"
 )
 

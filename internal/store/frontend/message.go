@@ -16,7 +16,7 @@ import (
 var le = binary.LittleEndian
 
 // A message is a header, the bulk data if that rides inline, the command or
-// reply, and a trailer. docs/store-frontend.md has the layout.
+// reply, and a trailer. docs/formats/store-frontend.md has the layout.
 const (
 	headerSize = 32
 	sealSize   = 16

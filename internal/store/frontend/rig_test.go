@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/farwire/farwire/internal/keyfile"
+	"github.com/farwire/farwire/internal/secure/keyfile"
 	"github.com/farwire/farwire/internal/store/call"
 )
 

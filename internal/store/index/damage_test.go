@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/farwire/farwire/internal/store/slot"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // history is a volume whose log is remembered.

@@ -10,7 +10,7 @@ import (
 
 	"github.com/farwire/farwire/internal/store/block"
 	"github.com/farwire/farwire/internal/store/slot"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // shelf hands out places as a log would, and keeps pages.

@@ -8,7 +8,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/farwire/farwire/internal/crc32c"
+	"github.com/farwire/farwire/internal/host/crc32c"
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/internal/store/command"
 	"github.com/farwire/farwire/internal/store/disk"

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // edit replaces the one place where a file has some text. With no such text, it adds to the file's end.

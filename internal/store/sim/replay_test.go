@@ -21,7 +21,7 @@ import (
 	"testing/cryptotest"
 	"time"
 
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 var (

@@ -18,7 +18,7 @@ import (
 	"github.com/farwire/farwire/internal/store/status"
 	"github.com/farwire/farwire/internal/store/volume"
 	"github.com/farwire/farwire/internal/store/wait"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 const runTime = 90 * time.Second

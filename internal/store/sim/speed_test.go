@@ -15,7 +15,7 @@ import (
 	"github.com/farwire/farwire/internal/store/peers"
 	"github.com/farwire/farwire/internal/store/slot"
 	"github.com/farwire/farwire/internal/store/volume"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // direct is a network of one node, whose handler is called in place.

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 var teeth = flag.Bool("teeth", false, "run TestTeeth, which builds a program for each mutation")

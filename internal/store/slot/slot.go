@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"hash/crc32"
 
-	"github.com/farwire/farwire/internal/crc32c"
+	"github.com/farwire/farwire/internal/host/crc32c"
 	"github.com/farwire/farwire/internal/store/block"
 	"github.com/farwire/farwire/internal/store/call"
 )

@@ -3,7 +3,7 @@ package main
 import (
 	"log"
 
-	"github.com/farwire/farwire/internal/transport"
+	"github.com/farwire/farwire/internal/roce/transport"
 	"github.com/farwire/farwire/verbs"
 )
 

@@ -19,7 +19,7 @@ import (
 	"github.com/farwire/farwire/internal/store/meta"
 	"github.com/farwire/farwire/internal/store/node"
 	"github.com/farwire/farwire/internal/store/slot"
-	"github.com/farwire/farwire/internal/testenv"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 var seals = flag.Int("seals", map[bool]int{false: 1500, true: 400}[testenv.Race], "how many extents to seal within the quota")
