@@ -96,6 +96,7 @@ func TestLostPagesAreMadeUpForExactlyWhileTheLogTellsAll(t *testing.T) {
 }
 
 func TestARepairedIndexHasEachBlockRightOrLost(t *testing.T) {
+	bulky(t)
 	random := rand.New(rand.NewPCG(testenv.Seed(t), 0))
 	var right, lost int
 	for range 100 {

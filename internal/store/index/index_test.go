@@ -121,6 +121,31 @@ func (x *Index) storedPages() (pages int) {
 	return pages
 }
 
+func bulky(t *testing.T) {
+	if testenv.Race {
+		t.Skip("slow with the race detector, and has one goroutine")
+	}
+}
+
+func TestAnImageIsSavedWhileTheIndexChanges(t *testing.T) {
+	random := rand.New(rand.NewPCG(testenv.Seed(t), 0))
+	x, s, want := New(), newShelf(slot.PerExtent), model{}
+	for i := range 3000 {
+		r := one(random.Int64N(4096) << (i % 2 * 16))
+		x.Set(r, slot.At(1, i))
+		want.set(r, slot.At(1, i))
+	}
+	image, saved := x.Capture(s.next), make(chan error)
+	go func() { saved <- image.Save(s, nil) }()
+	for i := range 3000 {
+		x.Set(one(random.Int64N(4096)<<(i%2*16)), slot.At(2, i))
+	}
+	if err := <-saved; err != nil {
+		t.Fatal(err)
+	}
+	want.check(t, "the image", s.load(t, image.Root))
+}
+
 type model map[int64]slot.Place
 
 func (m model) set(r slot.Range, at slot.Place) {
@@ -166,6 +191,7 @@ func randomRange(random *rand.Rand) slot.Range {
 }
 
 func TestIndexAgreesWithAMapThroughCheckpointsAndEvictions(t *testing.T) {
+	bulky(t)
 	random := rand.New(rand.NewPCG(testenv.Seed(t), 0))
 	x, s, want := New(), newShelf(2048), model{}
 	change := func(most int) {
@@ -254,6 +280,7 @@ func heap() int64 {
 }
 
 func TestCostFollowsTheBlocksAndNotTheSpan(t *testing.T) {
+	bulky(t)
 	const blocks = 1 << 16
 	random := rand.New(rand.NewPCG(testenv.Seed(t), 0))
 	// thinned bursts nodes, and trims them to the fewest runs that keep them so.
@@ -302,6 +329,7 @@ func TestCostFollowsTheBlocksAndNotTheSpan(t *testing.T) {
 }
 
 func TestCheckpointsWriteInProportionToScatteredChanges(t *testing.T) {
+	bulky(t)
 	const blocks, changes, rounds = 200_000, 2000, 300
 	random := rand.New(rand.NewPCG(testenv.Seed(t), 0))
 	x, s := New(), newShelf(slot.PerExtent)
