@@ -1,5 +1,10 @@
 package verbs
 
-import "github.com/farwire/farwire/internal/ibv"
+import (
+	"github.com/farwire/farwire/internal/ibv"
+	"github.com/farwire/farwire/internal/rdma/device"
+)
 
-func init() { backends["ibv"] = backend{open: ibv.Open, list: ibv.List} }
+func init() {
+	device.Register(device.Kind{Scheme: "ibv", Traits: device.Traits{Hardware: true}, Open: ibv.Open, List: ibv.List})
+}

@@ -1,5 +1,10 @@
 package verbs
 
-import "github.com/farwire/farwire/internal/roce"
+import (
+	"github.com/farwire/farwire/internal/rdma/device"
+	"github.com/farwire/farwire/internal/roce"
+)
 
-func init() { backends["roce"] = backend{open: roce.Open, list: roce.List} }
+func init() {
+	device.Register(device.Kind{Scheme: "roce", Traits: roce.Traits, Open: roce.Open, List: roce.List})
+}

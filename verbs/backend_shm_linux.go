@@ -6,5 +6,5 @@ import (
 )
 
 func init() {
-	backends["shm"] = backend{open: shm.Open, list: func() []device.Info { return []device.Info{shm.Describe()} }}
+	device.Register(device.Kind{Scheme: "shm", Traits: shm.Traits, Open: shm.Open, List: func() []device.Info { return []device.Info{shm.Describe()} }})
 }

@@ -10,10 +10,11 @@ import (
 )
 
 func init() {
-	backends["shm"] = backend{
-		open: func(device.Config) (device.Device, error) {
+	device.Register(device.Kind{
+		Scheme: "shm", Traits: device.Traits{SameHost: true},
+		Open: func(device.Config) (device.Device, error) {
 			return nil, rdma.Errorf(errors.ErrUnsupported, "the shm device needs Linux; use \"roce:\", which also works within one host")
 		},
-		list: func() []device.Info { return nil },
-	}
+		List: func() []device.Info { return nil },
+	})
 }

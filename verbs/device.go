@@ -13,6 +13,7 @@ import (
 type Device struct {
 	backend device.Device
 	limits  rdma.Limits
+	traits  Traits
 	events  *eventQueue
 	stats   deviceStats
 
@@ -27,6 +28,31 @@ type Info struct {
 	Description string       // for people
 	Addrs       []netip.Addr // its addresses (GIDs), best first
 	Limits      Limits
+	Traits      Traits
+	Down        bool // its port has no link
+}
+
+// Traits say what sort of device this is. A program that should run on any device
+// asks them, and never judges a device by its name.
+type Traits struct {
+	// Hardware means that a NIC does the work. It answers while the program is
+	// stopped, and to any host that can reach it. SameHost means that the device
+	// reaches only this host. UDP means that it is a UDP socket, at the address
+	// that its name gives.
+	Hardware, SameHost, UDP bool
+	// Extended means that it has [ModeExtended], and so can take [Config.KeyFile].
+	Extended bool
+	// MapsRegions means that a peer maps a region from [PD.Alloc] that has
+	// [RemoteRead], and then Reads and Writes it with a single copy.
+	MapsRegions bool
+	// Whether it has windows of [MWType2], and [PD.RegisterDurable].
+	Type2Windows, Durable bool
+	// NeedsManager means that its QPs connect only by [QP.Dial] and [Request.Accept],
+	// and that the dialler must send first. iWARP is like that.
+	NeedsManager bool
+	// ReadNeedsRemoteWrite means that the region which a Read fills must have
+	// [RemoteWrite], as on iWARP.
+	ReadNeedsRemoteWrite bool
 }
 
 // Limits are a device's capacities. Each is accepted, and one more is refused
@@ -48,7 +74,10 @@ type Limits struct {
 }
 
 func exportInfo(info device.Info) Info {
-	return Info{Name: info.Name, Description: info.Description, Addrs: info.Addrs, Limits: Limits(info.Limits)}
+	return Info{
+		Name: info.Name, Description: info.Description, Addrs: info.Addrs,
+		Limits: Limits(info.Limits), Traits: Traits(info.Traits), Down: info.Down,
+	}
 }
 
 // Info describes the device as it is now.
@@ -56,6 +85,9 @@ func (d *Device) Info() Info { return exportInfo(d.backend.Info()) }
 
 // Limits returns the device's capacities.
 func (d *Device) Limits() Limits { return Limits(d.limits) }
+
+// Traits says what sort of device this is.
+func (d *Device) Traits() Traits { return d.traits }
 
 // Counters returns how often each notable thing has happened on the device,
 // such as "bad_icrc" or "retransmits".

@@ -4,10 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"log/slog"
-	"maps"
 	"net/url"
 	"os"
-	"slices"
 	"strings"
 	"time"
 
@@ -66,14 +64,6 @@ type Config struct {
 
 const defaultSpin = 50 * time.Microsecond
 
-// A backend is one scheme of device names. Each adds itself from its own file.
-type backend struct {
-	open func(device.Config) (device.Device, error)
-	list func() []device.Info
-}
-
-var backends = map[string]backend{}
-
 // Open opens a device with the settings in the environment: FARWIRE_MODE,
 // FARWIRE_KEY_FILE and, if name is empty, FARWIRE_DEVICE.
 // See [Config.Open] for the names.
@@ -96,15 +86,12 @@ func Open(name string) (*Device, error) {
 // Options follow a question mark, as in "roce:?offload=off". They are listed in
 // docs/reference/devices.md.
 func (c Config) Open(name string) (*Device, error) {
-	name = cmp.Or(name, "roce:")
-	scheme, rest, _ := strings.Cut(name, ":")
-	b, ok := backends[scheme]
-	if !ok {
-		return nil, rdma.Errorf(ErrInvalid, "unknown device %q; a name starts with one of %s:",
-			name, strings.Join(slices.Sorted(maps.Keys(backends)), ":, "))
+	name = cmp.Or(name, device.Default)
+	parsed, err := device.ParseName(name)
+	if err != nil {
+		return nil, err
 	}
-	rest, query, _ := strings.Cut(strings.TrimPrefix(rest, "//"), "?")
-	options, err := url.ParseQuery(query)
+	options, err := url.ParseQuery(parsed.Options)
 	if err != nil {
 		return nil, rdma.Errorf(ErrInvalid, "options of device %q: %w", name, err)
 	}
@@ -113,8 +100,8 @@ func (c Config) Open(name string) (*Device, error) {
 	}
 	d := &Device{events: newEventQueue()}
 	d.prepareStats(cmp.Or(c.Logger, slog.New(slog.DiscardHandler)))
-	d.backend, err = b.open(device.Config{
-		Name: rest, Options: options, Mode: rdma.Mode(c.Mode), KeyFile: c.KeyFile, HoldAcks: c.HoldAcks,
+	d.backend, err = parsed.Open(device.Config{
+		Name: parsed.Place, Options: options, Mode: rdma.Mode(c.Mode), KeyFile: c.KeyFile, HoldAcks: c.HoldAcks,
 		Spin:   max(cmp.Or(c.Spin, defaultSpin), 0),
 		Logger: d.stats.log, Monitor: d.stats.monitor,
 		OnEvent: d.events.add,
@@ -123,19 +110,17 @@ func (c Config) Open(name string) (*Device, error) {
 		return nil, fmt.Errorf("open %q: %w", name, err)
 	}
 	info := d.backend.Info()
-	d.limits = info.Limits
-	d.publishStats(info.Name, scheme == "roce")
+	d.limits, d.traits = info.Limits, Traits(info.Traits)
+	d.publishStats(info.Name, info.Traits.UDP)
 	return d, nil
 }
 
 // Devices lists the devices that this machine offers, the default first.
 func Devices() []Info {
 	var infos []Info
-	for _, scheme := range []string{"roce", "shm", "ibv"} {
-		if b, ok := backends[scheme]; ok {
-			for _, info := range b.list() {
-				infos = append(infos, exportInfo(info))
-			}
+	for _, kind := range device.Kinds() {
+		for _, info := range kind.List() {
+			infos = append(infos, exportInfo(info))
 		}
 	}
 	return infos

@@ -29,6 +29,7 @@ type nic struct {
 	name     string
 	attr     cDeviceAttr
 	limits   rdma.Limits
+	traits   device.Traits
 	port     uint8
 	gidIndex int // forced by the user, or -1
 	fabric   fabric
@@ -154,7 +155,7 @@ func (d *nic) start() error {
 	case port.linkLayer == linkEthernet:
 		d.fabric = roce
 	}
-	if d.limits, err = d.findLimits(&port); err != nil {
+	if err := d.findAbilities(&port); err != nil {
 		return err
 	}
 	if d.monitor != nil {
@@ -207,7 +208,7 @@ func List() (infos []device.Info) {
 }
 
 func (d *nic) Info() device.Info {
-	info := device.Info{Name: "ibv:" + d.name, Description: d.fabric.String() + " NIC", Port: d.fabric.udpPort(), Limits: d.limits}
+	info := device.Info{Name: "ibv:" + d.name, Description: d.fabric.String() + " NIC", Port: d.fabric.udpPort(), Limits: d.limits, Traits: d.traits}
 	if d.attr.ports > 1 {
 		info.Name += fmt.Sprintf("?port=%d", d.port)
 	}
@@ -216,7 +217,7 @@ func (d *nic) Info() device.Info {
 	}
 	port, sources, err := d.sources()
 	if err != nil || port.state != portActive {
-		info.Description += ", port down"
+		info.Description, info.Down = info.Description+", port down", true
 	}
 	info.LID = port.lid
 	for _, s := range sources {

@@ -10,6 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/rdma/device"
 )
 
 // inlineCeiling bounds the search for the inline limit. NICs stop near 1 KiB.
@@ -17,8 +18,9 @@ const inlineCeiling = 4096
 
 // probed is what libibverbs has no query for.
 type probed struct {
-	maxInline int
-	uc, ud    bool
+	maxInline    int
+	uc, ud       bool
+	type2Windows bool
 }
 
 // probes saves each NIC's results by name, as a probe makes a dozen QPs.
@@ -28,17 +30,18 @@ func mtuBytes(code int32) int { return 256 << max(code-mtu256, 0) }
 
 func mtuCode(bytes int) int32 { return int32(bits.Len(uint(bytes/256))) - 1 + mtu256 }
 
-func (d *nic) findLimits(port *cPortAttr) (rdma.Limits, error) {
+func (d *nic) findAbilities(port *cPortAttr) error {
 	saved, ok := probes.Load(d.name)
 	if !ok {
 		found, err := d.probe()
 		if err != nil {
-			return rdma.Limits{}, err
+			return err
 		}
 		saved, _ = probes.LoadOrStore(d.name, found)
 	}
 	p, a := saved.(probed), &d.attr
-	return rdma.Limits{
+	d.traits = device.Traits{Hardware: true, Type2Windows: p.type2Windows, NeedsManager: d.fabric == iWARP, ReadNeedsRemoteWrite: d.fabric == iWARP}
+	d.limits = rdma.Limits{
 		MaxQPs: int(a.maxQPs), MaxCQs: int(a.maxCQs), MaxMRs: int(a.maxMRs), MaxPDs: int(a.maxPDs),
 		MaxSRQs: int(a.maxSRQs), MaxAHs: int(a.maxAHs), MaxMWs: int(a.maxMWs) * int(flag(d.ops.allocMW != 0)),
 		MaxSends: int(a.maxRequests), MaxRecvs: int(a.maxRequests), MaxCQEntries: int(a.maxCQEntries),
@@ -46,7 +49,8 @@ func (d *nic) findLimits(port *cPortAttr) (rdma.Limits, error) {
 		MaxReads: int(min(a.maxReads, a.maxPeerReads, math.MaxUint8-1)), // to librdmacm, 255 means "the most"
 		MaxMTU:   mtuBytes(port.maxMTU), MaxMessage: uint64(port.maxMessage), MaxRegion: a.maxRegion,
 		UC: p.uc, UD: p.ud, Atomics: a.atomics != 0,
-	}, nil
+	}
+	return nil
 }
 
 // probe finds out which QPs the NIC makes by asking for them.
@@ -77,6 +81,15 @@ func (d *nic) probe() (probed, error) {
 	}
 	return probed{
 		maxInline: sort.Search(inlineCeiling, func(n int) bool { return try(qpRC, n+1) != nil }),
-		uc:        try(qpUC, 0) == nil, ud: try(qpUD, 0) == nil,
+		uc:        try(qpUC, 0) == nil, ud: try(qpUD, 0) == nil, type2Windows: d.makesType2Windows(pd),
 	}, nil
+}
+
+// makesType2Windows asks for one, since some drivers that have them leave out their flag.
+func (d *nic) makesType2Windows(pd handle) bool {
+	if d.ops.allocMW == 0 || d.attr.maxMWs == 0 {
+		return false
+	}
+	window, err := d.ops.allocMW.create(pd, 2)
+	return err == nil && d.ops.deallocMW.do(window) == nil
 }

@@ -144,7 +144,7 @@ func List() []device.Info {
 func (d *Device) Info() device.Info { return describe(d.conn.LocalAddr()) }
 
 func describe(local netip.AddrPort) device.Info {
-	info := device.Info{Name: deviceName(local), Description: "RoCEv2 over UDP", Port: local.Port(), Limits: transport.Limits}
+	info := device.Info{Name: deviceName(local), Description: "RoCEv2 over UDP", Port: local.Port(), Limits: transport.Limits, Traits: Traits}
 	if !local.Addr().IsUnspecified() {
 		info.Addrs = []netip.Addr{local.Addr()}
 		return info

@@ -40,7 +40,7 @@ var errDeviceClosed = rdma.Errorf(rdma.ErrClosed, "the device is closed")
 func Describe() device.Info {
 	return device.Info{
 		Name: "shm:", Description: "shared memory, between processes of this host",
-		Addrs: []netip.Addr{loopback, netip.IPv6Loopback()}, Limits: limits,
+		Addrs: []netip.Addr{loopback, netip.IPv6Loopback()}, Limits: limits, Traits: Traits,
 	}
 }
 

@@ -39,6 +39,8 @@ type Info struct {
 	Addrs       []netip.Addr // best first
 	Port, LID   uint16       // what an Endpoint carries beside the address
 	Limits      rdma.Limits
+	Traits      Traits
+	Down        bool // its port has no link
 }
 
 // Device is an open back end.
