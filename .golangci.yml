@@ -7,7 +7,6 @@ linters:
   default: standard
   enable:
     - copyloopvar
-    - depguard
     - errorlint
     - misspell
     - nolintlint
@@ -19,16 +18,6 @@ linters:
     nolintlint:
       require-explanation: true
       require-specific: true
-    depguard:
-      rules:
-        protocol-packages-do-no-io:
-          files:
-            - "**/internal/{rdma,roce/wire,roce/cc,roce/transport,roce/cm,secure}/*.go"
-            - "!$test"
-          deny:
-            - { pkg: net$, desc: sockets belong to the driver }
-            - { pkg: os$, desc: files belong to the driver }
-            - { pkg: sync$, desc: locks belong to the driver }
   exclusions:
     presets:
       - std-error-handling

@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/farwire/farwire/test/testenv"
 	"github.com/farwire/farwire/verbs"
 )
 
@@ -115,7 +116,7 @@ func TestListenerOutlivesBadPeers(t *testing.T) {
 	for range backlog + 50 {
 		conn, err := net.Dial("tcp", address)
 		if err != nil {
-			t.Skipf("too few descriptors for a flood: %v", err)
+			testenv.Missing(t, "too few descriptors for a flood: %v", err)
 		}
 		defer conn.Close()
 	}

@@ -25,9 +25,6 @@ type Stats struct {
 	// Sends and Writes count not calls, but the chunks sent by RDMA in each way: in
 	// a Send, and by a Write and a notice.
 	Sends, Writes uint64
-	// Deprecated: Reads is always zero. Data that waits for the peer to Read it
-	// would be lost if its sender exited.
-	Reads uint64
 	// CreditStalls is how often data had to wait for the peer to grant room.
 	CreditStalls uint64
 	// Damaged is how often what arrived failed its check and was dropped.

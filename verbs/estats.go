@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/estats/local"
@@ -36,7 +37,7 @@ func (d *Device) prepareStats(log *slog.Logger) {
 	if s.log, s.withdraw = log, func() {}; !local.Enabled() {
 		return
 	}
-	s.monitor = estats.NewMonitor(func() {
+	s.monitor = estats.NewMonitor(time.Now, func() {
 		if log.Handler() != slog.DiscardHandler && s.news.Add(1) == 1 {
 			go d.logNews()
 		}

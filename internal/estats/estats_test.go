@@ -39,7 +39,7 @@ type rig struct {
 }
 
 func newRig(qps int) (*rig, []Probe) {
-	r, probes := &rig{Monitor: NewMonitor(func() {}), now: 1}, make([]Probe, qps)
+	r, probes := &rig{Monitor: NewMonitor(time.Now, func() {}), now: 1}, make([]Probe, qps)
 	r.UseClock(func() rdma.Time { return r.now })
 	for i := range probes {
 		probes[i].Start(r.Monitor, r)

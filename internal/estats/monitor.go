@@ -20,6 +20,7 @@ import (
 
 // Monitor is what the probes of one device share. A nil Monitor switches them off.
 type Monitor struct {
+	wall   func() time.Time
 	now    func() rdma.Time
 	onNews func()
 	tap    atomic.Pointer[Tap]
@@ -39,11 +40,11 @@ type Monitor struct {
 // maxQPSeries bounds the histograms of a device's QPs to 384 KiB.
 const maxQPSeries = 64
 
-// NewMonitor returns a Monitor that calls onNews after an incident, and every few
+// NewMonitor returns a Monitor that reads the time from wall, and calls onNews after an incident, and every few
 // seconds while there is traffic. onNews must not block or call back.
-func NewMonitor(onNews func()) *Monitor {
-	epoch := time.Now()
-	return &Monitor{onNews: onNews, now: func() rdma.Time { return rdma.Time(1).Add(time.Since(epoch)) }}
+func NewMonitor(wall func() time.Time, onNews func()) *Monitor {
+	epoch := wall()
+	return &Monitor{wall: wall, onNews: onNews, now: func() rdma.Time { return rdma.Time(1).Add(wall().Sub(epoch)) }}
 }
 
 // UseClock makes now the clock, for a back end that passes its own times to probes.
@@ -148,7 +149,7 @@ func (m *Monitor) Incidents() (kept []Incident, spikes, failures uint64) {
 	spikes, failures = m.spikes.count, m.failures.count
 	m.mu.Unlock()
 	slices.SortStableFunc(all, func(a, b *incident) int { return int(a.now - b.now) })
-	wall, now := time.Now(), m.now()
+	wall, now := m.wall(), m.now()
 	for _, i := range all {
 		kept = append(kept, i.report(wall.Add(i.now.Sub(now))))
 	}

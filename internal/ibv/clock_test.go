@@ -28,7 +28,7 @@ func TestCompletionTimestamps(t *testing.T) {
 	if err := load(library, "", map[string]*function{"nic_context": &context, "nic_complete": &complete, "nic_wait": &nicWait}); err != nil {
 		t.Fatal(err)
 	}
-	d := &nic{context: pointer[cContextHead](context.call()), monitor: estats.NewMonitor(func() {})}
+	d := &nic{context: pointer[cContextHead](context.call()), monitor: estats.NewMonitor(time.Now, func() {})}
 	d.ops, d.clock = *d.context, findClock(d.context)
 	now := rdma.Time(time.Hour)
 	d.monitor.UseClock(func() rdma.Time { return now })

@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/farwire/farwire/test/testenv"
 )
 
 func TestLink(t *testing.T) {
@@ -32,7 +34,7 @@ func TestLink(t *testing.T) {
 		sleeper.AwaitOutput(t, "ready")
 	})
 	if sleeper == nil {
-		t.Skip("the link did not come up")
+		testenv.Missing(t, "the link did not come up")
 	}
 	select {
 	case <-sleeper.done:

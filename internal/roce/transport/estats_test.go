@@ -28,7 +28,7 @@ type load struct {
 }
 
 func newLoad(t *testing.T, config Config, delay time.Duration) *load {
-	l := &load{network: newNetwork(t, testenv.Seed(t)), monitor: estats.NewMonitor(func() {}), depth: 16}
+	l := &load{network: newNetwork(t, testenv.Seed(t)), monitor: estats.NewMonitor(time.Now, func() {}), depth: 16}
 	l.delay, config.Monitor = delay, l.monitor
 	l.monitor.UseClock(func() rdma.Time { return l.now })
 	l.a, l.b = l.connect(config, 1<<20, func(a *rdma.QPAttr) { a.RNRRetries = rdma.MaxRetries })
