@@ -16,6 +16,7 @@ import (
 	"testing"
 
 	"github.com/farwire/farwire/internal/store/block"
+	"github.com/farwire/farwire/internal/store/disk"
 	"github.com/farwire/farwire/internal/store/slot"
 	"github.com/farwire/farwire/internal/store/status"
 )
@@ -73,10 +74,15 @@ func unpackFixture(t *testing.T, format int) string {
 	return dir
 }
 
-// The fixture is described in testdata/README.md.
-func TestAStoredClusterOfFormatOneOpens(t *testing.T) {
+// The fixtures are described in testdata/README.md.
+func TestAStoredClusterOfEachFormatOpens(t *testing.T) {
+	for format := 1; format <= disk.Format; format++ {
+		t.Run(fmt.Sprint(format), func(t *testing.T) { openDamaged(t, unpackFixture(t, format)) })
+	}
+}
+
+func openDamaged(t *testing.T, dir string) {
 	t.Parallel()
-	dir := unpackFixture(t, 1)
 	extents, err := filepath.Glob(filepath.Join(dir, "node2", nodeData, "*.extent"))
 	must(t, err)
 	damaged, err := os.OpenFile(extents[0], os.O_WRONLY, 0)

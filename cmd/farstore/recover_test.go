@@ -97,3 +97,11 @@ func TestAClusterOfFormatOneCanBeRecoveredOnceItHasBeenOpened(t *testing.T) {
 	farstore(t, 0, "Recovered", "recover", "--dir", dir)
 	startDev(t, dir).expectFixture()
 }
+
+func TestTheCatalogsOfFormatTwoAreEnoughToRecoverFrom(t *testing.T) {
+	t.Parallel()
+	dir := unpackFixture(t, 2)
+	must(t, os.RemoveAll(filepath.Join(dir, "etcd")))
+	farstore(t, 0, "Recovered", "recover", "--dir", dir)
+	startDev(t, dir).expectFixture()
+}
