@@ -6,5 +6,5 @@
 // returned. [OpenLog] keeps an append-only log in a pool.
 //
 // Every method is safe for concurrent use, and concurrent calls share round trips
-// and syncs. docs/guides/pmem.md gives the guarantees, limits and formats.
+// and syncs. docs/guides/pmem.md gives the guarantees and limits.
 package pmem

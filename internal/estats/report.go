@@ -9,7 +9,7 @@ import (
 	"github.com/farwire/farwire/internal/rdma"
 )
 
-// Version is that of the JSON below, which docs/operating/telemetry.md describes. Fields may be
+// Version is that of the JSON below, which docs/reference/metrics.md describes. Fields may be
 // added without changing it.
 const Version = 1
 

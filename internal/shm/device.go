@@ -128,7 +128,7 @@ func (d *Device) Info() device.Info {
 	return info
 }
 
-// Counters returns the counts that docs/internals/shm.md lists.
+// Counters returns the counts that docs/reference/metrics.md lists.
 func (d *Device) Counters() map[string]uint64 {
 	d.lock()
 	c := d.counts

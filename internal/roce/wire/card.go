@@ -15,7 +15,7 @@ const (
 // CardLen is the size of a Card. With a key, a tag follows it.
 const CardLen = 32
 
-// Card is the body of an ExtCard packet: docs/reference/connections.md.
+// Card is the body of an ExtCard packet: docs/formats/roce.md.
 type Card struct {
 	Kind  CardKind
 	SrcQP uint32

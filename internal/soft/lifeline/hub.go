@@ -7,7 +7,7 @@
 // Anybody may connect to a hub and any firewall may cut a line, so nothing that
 // happens on TCP is enough to end a peer. It is gone only once it also leaves
 // unanswered what the device asks by its own path: see [Config].
-// docs/reference/connections.md has the format and the times.
+// docs/formats/roce.md has the format, and docs/internals/roce.md the times.
 package lifeline
 
 import (

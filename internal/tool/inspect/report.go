@@ -1,6 +1,6 @@
 package inspect
 
-// Report is the outcome of an inspection. docs/guides/inspect.md describes its fields.
+// Report is the outcome of an inspection. docs/reference/commands.md describes its fields.
 type Report struct {
 	Frames      int     `json:"frames"`
 	OtherFrames int     `json:"other_frames"`

@@ -134,7 +134,7 @@ type Device struct {
 	KeyFile string
 }
 
-// Result is the outcome of a test. docs/guides/perf.md describes its fields.
+// Result is the outcome of a test. docs/reference/commands.md describes its fields.
 type Result struct {
 	Test    Op     `json:"test"`
 	Size    int64  `json:"size"`
