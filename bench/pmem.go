@@ -19,6 +19,7 @@ import (
 	"sync"
 	"time"
 
+	environment "github.com/farwire/farwire/internal/host/env"
 	"github.com/farwire/farwire/pmem"
 	"github.com/farwire/farwire/verbs"
 )
@@ -95,9 +96,7 @@ func withServer(ctx context.Context, e *env, child, folder string, use func(addr
 		return 0, err
 	}
 	defer os.RemoveAll(dir)
-	for _, name := range []string{"FARWIRE_DEVICE", "FARWIRE_MODE", "FARWIRE_KEY_FILE"} {
-		_ = os.Unsetenv(name) // this process is a child, too
-	}
+	environment.ForgetDevice() // this process is a child, too
 	server := exec.CommandContext(ctx, e.self, e.length.String(), e.bin)
 	server.Env, server.Stderr = append(os.Environ(), childVariable+"="+child, pmemVariable+"="+filepath.Join(dir, "pool")), os.Stderr
 	in, inErr := server.StdinPipe()

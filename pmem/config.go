@@ -4,11 +4,10 @@ import (
 	"cmp"
 	"fmt"
 	"log/slog"
-	"os"
-	"slices"
 	"time"
 
-	"github.com/farwire/farwire/internal/paths"
+	"github.com/farwire/farwire/internal/host/env"
+	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/verbs"
 )
 
@@ -88,17 +87,9 @@ type ServerConfig struct {
 const defaultTimeout = 10 * time.Second
 
 func fillIn(device *string, c *verbs.Config) error {
-	*device, c.KeyFile = cmp.Or(*device, os.Getenv("FARWIRE_DEVICE")), cmp.Or(c.KeyFile, os.Getenv("FARWIRE_KEY_FILE"))
+	*device, c.KeyFile = cmp.Or(*device, env.Device()), cmp.Or(c.KeyFile, env.KeyFile())
 	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
-	if mode := os.Getenv("FARWIRE_MODE"); c.Mode == verbs.ModeAuto && mode != "" {
-		if err := c.Mode.UnmarshalText([]byte(mode)); err != nil {
-			return fmt.Errorf("FARWIRE_MODE: %w", err)
-		}
-	}
-	if *device != "" && !slices.Contains(paths.Schemes, paths.Scheme(*device)) {
-		return invalid("unknown device %q; a name starts with shm:, ibv: or roce:", *device)
-	}
-	return nil
+	return cmp.Or(env.FillMode(&c.Mode), link.CheckName(*device))
 }
 
 // about names the server that an error concerns.

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/farwire/farwire/internal/paths"
+	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/verbs"
 )
 
@@ -24,7 +24,7 @@ const probesPerTimeout = 8
 type conn struct {
 	address string
 	line    line
-	link
+	channel
 	grant
 	scheme string
 	method Method
@@ -59,8 +59,8 @@ func (p *Pool) dial(ctx context.Context, address string, rejoin bool) (*conn, er
 			return c, nil
 		}
 		c.close()
-		// Without a key, ErrAuth is shm: refusing another user.
-		otherUser := errors.Is(err, verbs.ErrAuth) && c.scheme == "shm" && c.hungUp != nil
+		// Such a device has no key, so its ErrAuth is the refusal of another user.
+		otherUser := errors.Is(err, verbs.ErrAuth) && c.hungUp != nil && c.Device.Traits().SameHost
 		if !otherUser && !errors.Is(err, errors.ErrUnsupported) && !errors.Is(err, verbs.ErrUnreachable) {
 			return nil, about(address, cmp.Or(ctx.Err(), err))
 		}
@@ -70,13 +70,12 @@ func (p *Pool) dial(ctx context.Context, address string, rejoin bool) (*conn, er
 }
 
 func (p *Pool) candidates(tcp net.Conn) []string {
-	switch c := &p.config; {
-	case c.Device != "":
+	c := &p.config
+	if c.Device != "" {
 		return []string{c.Device}
-	case c.Verbs.KeyFile != "" || c.Verbs.Mode != verbs.ModeAuto:
-		return []string{"roce:"}
 	}
-	return paths.Candidates(tcp)
+	needsModes := c.Verbs.KeyFile != "" || c.Verbs.Mode != verbs.ModeAuto
+	return slices.DeleteFunc(link.Candidates(tcp), func(name string) bool { return needsModes && !link.Named(name).Extended })
 }
 
 func (c *conn) start(ctx context.Context, p *Pool, name string, o opening) error {
@@ -101,13 +100,13 @@ func (c *conn) start(ctx context.Context, p *Pool, name string, o opening) error
 		return err
 	}
 	c.branch = c.Label.branch()
-	c.Verify = c.Verify && c.device.Limits().Verify && (c.scheme == "shm" || c.qp.Stats().Mode == verbs.ModeExtended)
+	c.Verify = c.Verify && c.Device.Limits().Verify && (!c.Device.Traits().Extended || c.QP.Stats().Mode == verbs.ModeExtended)
 	return c.chooseMethod(p.config.Method)
 }
 
 func (c *conn) greet(p *Pool, name string) error {
-	c.scheme = paths.Scheme(name)
-	device, err := p.devices.open(paths.Locate(name, paths.IP(c.line.LocalAddr())))
+	c.scheme = link.Named(name).Scheme
+	device, err := p.devices.Open(name, c.line.LocalAddr())
 	if err == nil {
 		err = c.open(device, maxRequests, stageSize)
 	}
@@ -116,25 +115,26 @@ func (c *conn) greet(p *Pool, name string) error {
 	} else if err != nil {
 		return err
 	}
-	endpoint, err := c.endpoint(c.line)
+	setup := c.setup(c.line, name, c.timeout)
+	offer, err := setup.Offer()
 	if err != nil {
 		return err
 	}
 	_ = c.line.SetDeadline(time.Now().Add(c.timeout))
 	defer c.line.SetDeadline(time.Time{}) //nolint:errcheck // the next read reports a closed connection
-	if err := c.line.send(notice{Device: c.scheme, Keyed: p.config.Verbs.KeyFile != "", Endpoint: endpoint}); err != nil {
+	if err := c.line.send(notice{Device: c.scheme, Keyed: p.config.Verbs.KeyFile != "", Endpoint: offer}); err != nil {
 		return err
 	}
 	answer, err := c.line.receive()
 	if err != nil {
 		return err
 	}
-	return c.connect(c.line, name, answer.Endpoint, c.timeout)
+	return setup.Connect(c.ctx, answer.Endpoint)
 }
 
 func (c *conn) chooseMethod(want Method) error {
 	usable := slices.DeleteFunc(slices.Clone(methods), func(m Method) bool {
-		return !slices.Contains(c.Methods, m) || m == MethodFlush && !c.device.Limits().Flush
+		return !slices.Contains(c.Methods, m) || m == MethodFlush && !c.Device.Limits().Flush
 	})
 	for _, c.method = range usable {
 		if want == "" || want == c.method {
@@ -192,7 +192,7 @@ func (c *conn) post() {
 	for i := range len(c.requests) - 1 {
 		c.requests[i].Flags |= verbs.Unsignaled
 	}
-	if _, err := c.qp.PostSend(c.requests...); err != nil {
+	if _, err := c.QP.PostSend(c.requests...); err != nil {
 		c.end(err)
 	}
 }
@@ -213,7 +213,7 @@ func (c *conn) await() (reply []byte, err error) {
 			c.end(err)
 		case done[0].Err != nil:
 			c.awaitHangUp() // the server's account of the cause is the better one
-			c.end(cmp.Or(c.qp.Err(), done[0].Err))
+			c.end(cmp.Or(c.QP.Err(), done[0].Err))
 		case done[0].Op != verbs.OpRecv:
 		case !c.asked || reply != nil:
 			c.end(errors.New("the server replied to nothing"))
@@ -236,13 +236,13 @@ func (c *conn) next(done []verbs.Completion, idle bool) error {
 		ctx, cancel = context.WithTimeout(ctx, c.timeout/probesPerTimeout)
 		defer cancel()
 	}
-	_, err := c.cq.Wait(ctx, done)
+	_, err := c.CQ.Wait(ctx, done)
 	return err
 }
 
 // probe sends an empty Write, which the server's device answers however busy its CPU is.
 func (c *conn) probe() {
-	if _, err := c.qp.PostSend(verbs.SendWR{Op: verbs.OpWrite, Remote: c.remote(extent{})}); err != nil {
+	if _, err := c.QP.PostSend(verbs.SendWR{Op: verbs.OpWrite, Remote: c.remote(extent{})}); err != nil {
 		c.end(err)
 	}
 }
@@ -264,5 +264,5 @@ func (c *conn) close() {
 	if c.hungUp != nil {
 		<-c.hungUp
 	}
-	c.link.close()
+	c.Close()
 }

@@ -64,14 +64,14 @@ func FuzzRequests(f *testing.F) {
 		for _, opened := range []bool{false, true} {
 			c := &session{server: h.server, line: client.line, opened: opened}
 			c.ctx, c.end = context.WithCancelCause(t.Context())
-			if ok(t, c.open(client.device, 1, 0)); opened {
-				c.region = must(c.pd.Register(h.cache, 0))
+			if ok(t, c.open(client.Device, 1, 0)); opened {
+				c.region = must(c.PD.Register(h.cache, 0))
 			}
 			before := bytes.Clone(h.cache)
 			reply, err := c.answer(request[:min(len(request), maxMessage)])
 			h.server.Recall()
 			c.revoke(errClosed)
-			c.close()
+			c.Close()
 			if len(reply) > maxMessage || err != nil && !bytes.Equal(h.cache, before) {
 				t.Fatalf("a reply of %d bytes, with %v", len(reply), err)
 			}

@@ -132,7 +132,7 @@ func TestTailStaysIfARecordIsDamagedBeforeItsVerify(t *testing.T) {
 
 // deafen has the UDP socket of a client drop all that comes, until hear is called.
 func deafen(t *testing.T, c *conn) (hear func()) {
-	port := int(must(c.qp.Endpoint(c.qp.Attr().Path.Peer.Addr())).Addr.Port())
+	port := int(must(c.QP.Endpoint(c.QP.Attr().Path.Peer.Addr())).Addr.Port())
 	var sockets []int
 	for fd := range 1024 {
 		address, _ := unix.Getsockname(fd)
@@ -165,12 +165,12 @@ func TestCommitTakesOneRoundTrip(t *testing.T) {
 		// The fewest, since a busy machine causes probes.
 		out, in := ^uint64(0), ^uint64(0)
 		for try := 0; try < 100 || try < 5000 && (out > c.out || in > c.ins); try++ {
-			before := conn.device.Counters()
+			before := conn.Device.Counters()
 			ok(t, errOf(log.Append(record)))
-			after := conn.device.Counters()
+			after := conn.Device.Counters()
 			out, in = min(out, after["packets_sent"]-before["packets_sent"]), min(in, after["packets_received"]-before["packets_received"])
 		}
-		if t.Logf("%v, %s: %d packets out and %d in", conn.qp.Stats().Mode, c.method, out, in); out == 0 || out > c.out || in == 0 || in > c.ins {
+		if t.Logf("%v, %s: %d packets out and %d in", conn.QP.Stats().Mode, c.method, out, in); out == 0 || out > c.out || in == 0 || in > c.ins {
 			t.Errorf("want at most %d and %d", c.out, c.ins)
 		}
 

@@ -116,7 +116,7 @@ func TestCatchUpCopiesOnlyWhatDiffers(t *testing.T) {
 
 	pool = dial(t, overStandard, addresses[1], addresses[0])
 	holds(t, "newer", hosts...)
-	if sent := pool.present[0].conn.device.Counters()["bytes_sent"]; sent < chunkSize || sent > size/4 {
+	if sent := pool.present[0].conn.Device.Counters()["bytes_sent"]; sent < chunkSize || sent > size/4 {
 		t.Errorf("%d bytes were sent to mend one chunk of %d", sent, chunkSize)
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/rdma"
 )
 
@@ -26,7 +27,7 @@ type Pool struct {
 	logger  *slog.Logger
 	owner   string
 	size    int64
-	devices deviceSet
+	devices link.Devices
 	calls   combiner[*call]
 	hasLog  atomic.Bool
 
@@ -62,7 +63,7 @@ func (c Config) Dial(ctx context.Context, addresses ...string) (*Pool, error) {
 	if err := c.complete(addresses); err != nil {
 		return nil, err
 	}
-	p := &Pool{config: c, logger: c.Verbs.Logger, owner: rand.Text(), devices: deviceSet{config: c.Verbs}}
+	p := &Pool{config: c, logger: c.Verbs.Logger, owner: rand.Text(), devices: link.Devices{Config: c.Verbs}}
 	p.ctx, p.fail = context.WithCancelCause(context.Background())
 	p.calls.run, p.close = p.runCalls, sync.OnceValue(p.shutDown)
 	for _, address := range addresses {
@@ -277,5 +278,5 @@ func (p *Pool) shutDown() error {
 		}
 	}
 	p.present = nil
-	return p.devices.close()
+	return p.devices.Close()
 }

@@ -76,7 +76,7 @@ func TestMethodFollowsWhatTheServerDeclares(t *testing.T) {
 	fails(t, errOf(ServerConfig{WritesAreDurable: true}.listen(anyPort, func() (*storage, error) { return h.server.storage, nil })),
 		verbs.ErrInvalid, "page cache")
 
-	c := &conn{link: dial(t, Config{}, h.address).present[0].conn.link}
+	c := &conn{channel: dial(t, Config{}, h.address).present[0].conn.channel}
 	for want, declared := range map[Method][]Method{
 		MethodRequest: {MethodRequest, "future"}, MethodRead: {MethodRequest, MethodRead}, MethodFlush: methods,
 	} {

@@ -1,20 +1,16 @@
 package pmem
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"log/slog"
 	"net"
-	"net/netip"
-	"slices"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/farwire/farwire/internal/paths"
+	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/verbs"
 )
@@ -27,8 +23,7 @@ type Server struct {
 	config   ServerConfig
 	logger   *slog.Logger
 	listener *net.TCPListener
-	udpPort  uint16
-	devices  deviceSet
+	devices  link.Devices
 	storage  *storage
 
 	ctx               context.Context
@@ -61,11 +56,12 @@ func (c ServerConfig) listen(address string, open func() (*storage, error)) (*Se
 	if err := fillIn(&c.Device, &c.Verbs); err != nil {
 		return nil, err
 	}
-	s := &Server{config: c, logger: c.Verbs.Logger, devices: deviceSet{config: c.Verbs}, holders: map[*session]struct{}{}}
+	s := &Server{config: c, logger: c.Verbs.Logger, devices: link.Devices{Config: c.Verbs}, holders: map[*session]struct{}{}}
 	if err := s.bind(address); err != nil {
 		return nil, err
 	}
-	err := s.checkDevice()
+	// A bad name, key or port shows now, and not at the first client.
+	_, err := s.devices.Open(c.Device, s.listener.Addr())
 	if err == nil {
 		s.storage, err = open()
 	}
@@ -74,7 +70,7 @@ func (c ServerConfig) listen(address string, open func() (*storage, error)) (*Se
 			s.storage.close(true))
 	}
 	if err != nil {
-		return nil, errors.Join(err, s.listener.Close(), s.devices.close())
+		return nil, errors.Join(err, s.listener.Close(), s.devices.Close())
 	}
 	s.storage.start()
 	s.label.Store(&labelState{Label: s.storage.label})
@@ -100,7 +96,7 @@ func (s *Server) bind(address string) error {
 	if at.IP.To4() != nil {
 		network = "tcp4" // or 0.0.0.0 would take in IPv6 too
 	}
-	s.udpPort = uint16(at.Port)
+	s.devices.Port = uint16(at.Port)
 	s.listener, err = net.ListenTCP(network, at)
 	return err
 }
@@ -116,39 +112,15 @@ func checkAddress(address string) error {
 	return nil
 }
 
-// checkDevice finds a bad name, key or port now, and not at the first client.
-func (s *Server) checkDevice() error {
-	local := paths.IP(s.listener.Addr())
-	if local.IsUnspecified() {
-		local = netip.AddrFrom4([4]byte{127, 0, 0, 1})
-	}
-	_, err := s.devices.open(s.locate(cmp.Or(s.config.Device, "roce:"), local))
-	return err
-}
-
-// locate puts a bare roce: device on the listener's own port.
-func (s *Server) locate(name string, local netip.Addr) string {
-	located := paths.Locate(name, local)
-	if located == name {
-		return name
-	}
-	return strings.Replace(located, netip.AddrPortFrom(local, 0).String(), netip.AddrPortFrom(local, s.udpPort).String(), 1)
-}
-
 // deviceFor returns the name of the device that answers a client's hello.
 func (s *Server) deviceFor(tcp net.Conn, hello notice) (string, error) {
-	name := cmp.Or(s.config.Device, hello.Device+":")
 	switch keyed := s.config.Verbs.KeyFile != ""; {
 	case keyed && !hello.Keyed:
 		return "", rdma.Errorf(verbs.ErrAuth, "the server has a key and the client has none; give both the same key file")
 	case hello.Keyed && !keyed:
 		return "", rdma.Errorf(verbs.ErrAuth, "the client has a key and the server has none; give both the same key file")
-	case !slices.Contains(paths.Schemes, hello.Device), hello.Device == "shm" && !slices.Contains(paths.Candidates(tcp), "shm:"):
-		return "", unsupported("the device %.16q cannot reach this server", hello.Device)
-	case paths.Scheme(name) != hello.Device:
-		return "", unsupported("the server uses only %s:", paths.Scheme(name))
 	}
-	return name, nil
+	return link.Admit(tcp, hello.Device, s.config.Device)
 }
 
 func (s *Server) accept() {
@@ -243,6 +215,6 @@ func (s *Server) shutDown() error {
 	err := s.listener.Close()
 	s.workers.Wait()
 	defer s.watching.Wait()
-	err = errors.Join(err, s.devices.close(), s.storage.persist(0, len(s.storage.data)), s.distrust())
+	err = errors.Join(err, s.devices.Close(), s.storage.persist(0, len(s.storage.data)), s.distrust())
 	return errors.Join(err, s.storage.close(s.storage.failed() == nil))
 }

@@ -10,7 +10,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/soft/memory"
 	"github.com/farwire/farwire/verbs"
 )
@@ -27,7 +26,7 @@ const (
 type session struct {
 	server *Server
 	line   line
-	link
+	channel
 	ctx    context.Context
 	end    context.CancelCauseFunc
 	lease  opening
@@ -63,7 +62,7 @@ func (s *Server) serve(tcp *net.TCPConn) {
 	}
 	_ = c.line.send(farewell(err)) // too short to block, and the client may be gone
 	_ = tcp.Close()
-	c.close()
+	c.Close()
 }
 
 // revoke returns once nothing that the client sends can change the file.
@@ -87,31 +86,25 @@ func (c *session) greet() error {
 	if err != nil {
 		return err
 	}
-	device, err := s.devices.open(s.locate(name, paths.IP(c.line.LocalAddr())))
+	device, err := s.devices.Open(name, c.line.LocalAddr())
 	if err != nil {
 		return unsupported("the server cannot use that device: %v", err)
 	}
 	if err := c.open(device, maxReplies, 0); err != nil {
 		return err
 	}
-	endpoint, err := c.endpoint(c.line)
-	if err == nil {
-		err = c.connect(c.line, name, hello.Endpoint, openingTime)
-	}
-	if err != nil {
-		return err
-	}
-	return c.line.send(notice{Endpoint: endpoint})
+	reply := func(answer []byte) error { return c.line.send(notice{Endpoint: answer}) }
+	return c.setup(c.line, name, openingTime).Answer(c.ctx, hello.Endpoint, reply)
 }
 
 func (c *session) answerAll() error {
 	var done [1]verbs.Completion
 	for {
-		if _, err := c.cq.Wait(c.ctx, done[:]); err != nil {
+		if _, err := c.CQ.Wait(c.ctx, done[:]); err != nil {
 			return err
 		}
 		if done[0].Err != nil {
-			return c.explain(cmp.Or(c.qp.Err(), done[0].Err))
+			return c.explain(cmp.Or(c.QP.Err(), done[0].Err))
 		}
 		if done[0].Op != verbs.OpRecv {
 			continue
@@ -121,7 +114,7 @@ func (c *session) answerAll() error {
 			err = c.expect()
 		}
 		if err == nil {
-			_, err = c.qp.PostSend(c.message(reply))
+			_, err = c.QP.PostSend(c.message(reply))
 		}
 		if err != nil {
 			return err
@@ -157,7 +150,7 @@ func (c *session) grantLease(request []byte) ([]byte, error) {
 	if json.Unmarshal(request, &c.lease) != nil || c.lease.Access > ReadOnly {
 		return nil, invalid("the client's request for a lease is malformed")
 	}
-	g := grant{Size: s.Size(), Medium: s.Medium(), Methods: []Method{MethodRequest}, Verify: c.device.Limits().Verify}
+	g := grant{Size: s.Size(), Medium: s.Medium(), Methods: []Method{MethodRequest}, Verify: c.Device.Limits().Verify}
 	if s.config.WritesAreDurable {
 		g.Methods = append(g.Methods, MethodRead)
 	}
@@ -198,15 +191,15 @@ func (c *session) register() (region *verbs.MR, flushes bool, err error) {
 	if c.lease.Access != ReadOnly {
 		access |= verbs.LocalWrite | verbs.RemoteWrite
 	}
-	durability := verbs.Durability{Sync: st.persist, Quick: st.medium.quick(), Check: st.intact}
-	region, err = c.pd.RegisterDurable(st.data, access|verbs.RemoteFlushPersistent, durability)
-	if !errors.Is(err, errors.ErrUnsupported) {
+	if c.Device.Traits().Durable {
+		durability := verbs.Durability{Sync: st.persist, Quick: st.medium.quick(), Check: st.intact}
+		region, err = c.PD.RegisterDurable(st.data, access|verbs.RemoteFlushPersistent, durability)
 		return region, true, err
 	}
 	if st.medium == MediumMemory {
 		access &^= verbs.OnDemand
 	}
-	region, err = c.pd.Register(st.data, access)
+	region, err = c.PD.Register(st.data, access)
 	return region, false, err
 }
 

@@ -3,9 +3,8 @@ package stream
 import (
 	"errors"
 	"net/netip"
-	"slices"
 
-	"github.com/farwire/farwire/internal/paths"
+	rdmalink "github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/verbs"
 )
@@ -18,20 +17,7 @@ func (c *Conn) candidates() []string {
 	case c.settings.Devices != nil:
 		return c.settings.Devices
 	}
-	return paths.Candidates(c)
-}
-
-// deviceFor returns the device with which a listener answers an offer.
-func (s *settings) deviceFor(scheme string) (string, error) {
-	name := scheme + ":"
-	if s.Devices == nil {
-		return name, nil
-	}
-	at := slices.IndexFunc(s.Devices, func(name string) bool { return paths.Scheme(name) == scheme })
-	if at < 0 {
-		return name, rdma.Errorf(errors.ErrUnsupported, "the listener does not allow this device")
-	}
-	return s.Devices[at], nil
+	return rdmalink.Candidates(c)
 }
 
 // checkDevices finds mistakes in the names that the user gave. A device that is
@@ -39,9 +25,6 @@ func (s *settings) deviceFor(scheme string) (string, error) {
 func (s *settings) checkDevices(local netip.Addr) error {
 	if s.wishes.NoLinks || streams.drained.Load() {
 		return nil
-	}
-	if local.IsUnspecified() {
-		local = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 	}
 	var failures []error
 	for _, name := range s.Devices {
@@ -62,5 +45,5 @@ func (s *settings) checkDevices(local netip.Addr) error {
 }
 
 func (s *settings) deviceKey(name string, local netip.Addr) deviceKey {
-	return deviceKey{paths.Locate(name, local), s.Mode}
+	return deviceKey{rdmalink.Locate(name, local, 0), s.Mode}
 }

@@ -8,11 +8,11 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
-	"os"
 	"slices"
 	"time"
 
-	"github.com/farwire/farwire/internal/paths"
+	"github.com/farwire/farwire/internal/host/env"
+	rdmalink "github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/secure/keyfile"
 	"github.com/farwire/farwire/stream/internal/streamproto"
@@ -107,20 +107,18 @@ func (c Config) Check() error {
 }
 
 func (c Config) settings() (*settings, error) {
-	c.Window, c.KeyFile = cmp.Or(c.Window, defaultWindow), cmp.Or(c.KeyFile, os.Getenv("FARWIRE_KEY_FILE"))
+	c.Window, c.KeyFile = cmp.Or(c.Window, defaultWindow), cmp.Or(c.KeyFile, env.KeyFile())
 	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, 30*time.Second)
 	c.KeepAlive, c.Linger = cmp.Or(c.KeepAlive, 30*time.Second), cmp.Or(c.Linger, 30*time.Second)
 	c.Spin, c.Logger = cmp.Or(c.Spin, defaultSpin), cmp.Or(c.Logger, discard)
 	if c.Devices = slices.Clone(c.Devices); len(c.Devices) == 0 {
 		c.Devices = nil
-		if name := os.Getenv("FARWIRE_DEVICE"); name != "" {
+		if name := env.Device(); name != "" {
 			c.Devices = []string{name}
 		}
 	}
-	if mode := os.Getenv("FARWIRE_MODE"); c.Mode == verbs.ModeAuto && mode != "" {
-		if err := c.Mode.UnmarshalText([]byte(mode)); err != nil {
-			return nil, fmt.Errorf("FARWIRE_MODE: %w", err)
-		}
+	if err := env.FillMode(&c.Mode); err != nil {
+		return nil, err
 	}
 	s := &settings{Config: c}
 	s.wishes = streamproto.Wishes{Window: c.Window, NoFallback: c.NoFallback, NoLinks: slices.Equal(c.Devices, []string{TCP}), Find: streams.findTerms}
@@ -150,8 +148,11 @@ func (s *settings) checkFields() error {
 			"give them a listener of their own", s.KeyFile)
 	}
 	for _, name := range s.Devices {
-		if !s.wishes.NoLinks && !slices.Contains(paths.Schemes, paths.Scheme(name)) {
-			return rdma.Errorf(verbs.ErrInvalid, "unknown device %q; a name starts with shm:, ibv: or roce:, or is %q alone", name, TCP)
+		if name == "" {
+			return rdma.Errorf(verbs.ErrInvalid, "one of the Devices has an empty name")
+		}
+		if err := rdmalink.CheckName(name); err != nil && !s.wishes.NoLinks {
+			return fmt.Errorf("%w, or is %q alone", err, TCP)
 		}
 	}
 	if !slices.Contains([]int{0, 256, 512, 1024, 2048, 4096}, s.MTU) {

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/net/nettest"
 
-	"github.com/farwire/farwire/internal/paths"
+	rdmalink "github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/test/testenv"
 )
 
@@ -204,7 +204,7 @@ func TestRoundTripAllocatesNothing(t *testing.T) {
 	}
 	testenv.Native(t, "speed enough to keep a stream from going idle")
 	eachPath(t, func(t *testing.T, device string) {
-		if paths.Scheme(device) == "ibv" {
+		if rdmalink.Named(device).Hardware {
 			t.Skip("a Wait that parks allocates there")
 		}
 		a, b := connect(t, on(device))

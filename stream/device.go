@@ -28,7 +28,6 @@ type deviceKey struct {
 type device struct {
 	*verbs.Device
 	key     deviceKey
-	managed bool    // it connects only through the connection manager
 	shared  *domain // nil if each link needs a domain of its own
 	notices chan *verbs.CQ
 	links   sync.Map // *link by *verbs.CQ
@@ -57,7 +56,7 @@ func (s *deviceSet) acquire(key deviceKey) (*device, error) {
 		}
 		d = &device{Device: opened, key: key, closed: make(chan struct{})}
 		d.notices = make(chan *verbs.CQ, min(opened.Limits().MaxCQs, maxNotices))
-		d.shared, d.managed = sharedDomain(d), needsManager(opened.Info())
+		d.shared = sharedDomain(d)
 		s.open[key] = d
 		go d.dispatch()
 	}

@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/farwire/farwire/internal/paths"
+	rdmalink "github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/stream/internal/streamproto"
 )
 
@@ -75,7 +75,7 @@ func (c Config) dial(ctx context.Context, tcpNetwork, address string) (*Conn, er
 // establish makes a stream of tcp, or closes it. A hello that was late may have been
 // handed to a server as a plain client's first words, or been dropped to make room.
 func (s *settings) establish(ctx context.Context, tcp *net.TCPConn) (conn *Conn, late bool, err error) {
-	if err := s.checkDevices(paths.IP(tcp.LocalAddr())); err != nil {
+	if err := s.checkDevices(rdmalink.IP(tcp.LocalAddr())); err != nil {
 		return nil, false, errors.Join(err, tcp.Close())
 	}
 	s.tune(tcp)
@@ -96,7 +96,7 @@ func (s *settings) establish(ctx context.Context, tcp *net.TCPConn) (conn *Conn,
 }
 
 func (s *settings) tune(tcp *net.TCPConn) {
-	if err := paths.Mark(tcp, s.TrafficClass); err != nil {
+	if err := rdmalink.Mark(tcp, s.TrafficClass); err != nil {
 		s.Logger.Warn("TCP keeps the default traffic class", "error", err)
 	}
 	tuneForLoss(tcp)

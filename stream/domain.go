@@ -3,7 +3,6 @@ package stream
 import (
 	"sync"
 
-	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/stream/internal/slab"
 	"github.com/farwire/farwire/verbs"
 )
@@ -55,23 +54,12 @@ func newDomain(dev *device) (*domain, error) {
 	return d, nil
 }
 
-// useWindows is false only in tests, which play a device that has none.
-var useWindows = true
-
 // sharedDomain returns the domain for all of a device's links, or nil if they may not share.
 func sharedDomain(dev *device) *domain {
-	if !useWindows || paths.Scheme(dev.key.name) == "shm" {
+	if traits := dev.Traits(); !traits.Type2Windows || traits.MapsRegions {
 		return nil
 	}
-	d, err := newDomain(dev)
-	if err != nil {
-		return nil
-	}
-	window, err := d.pd.NewMW(verbs.MWType2)
-	if err != nil || window.Close() != nil {
-		d.close()
-		return nil
-	}
+	d, _ := newDomain(dev) // if that fails, each link tries for itself, and says why
 	return d
 }
 

@@ -89,7 +89,7 @@ func (c *Conn) poll() bool {
 func (c *Conn) collect() int {
 	l, done := c.link, completions.Get().(*completionBatch)
 	defer completions.Put(done)
-	n, err := l.cq.Poll(done[:])
+	n, err := l.CQ.Poll(done[:])
 	if n > 0 || err != nil {
 		l.complete(done[:n], err)
 		c.rouse()
@@ -134,15 +134,15 @@ func (c *Conn) drive() {
 	// another goroutine, which now waits for this processor.
 	handedOver := c.unanswered && !c.bulk
 	var sending *verbs.QP
-	if c.held && l.software {
-		sending = l.qp
+	if c.held && !l.traits.Hardware {
+		sending = l.QP
 	}
 	c.driving, c.unanswered = true, false
 	c.mu.Unlock()
 	if handedOver && spin > 0 {
 		runtime.Gosched()
 	}
-	n, err := l.spinner.wait(ctx, l.cq, sending, spin, done[:])
+	n, err := l.spinner.wait(ctx, l.CQ, sending, spin, done[:])
 	c.mu.Lock()
 	c.driving = false
 	if ctx.Err() != nil {
@@ -233,18 +233,7 @@ func (h *host) Offer(candidate int) streamproto.Link {
 	return l
 }
 
-func (h *host) Answer(offer []byte) streamproto.Link {
-	c := (*Conn)(h)
-	theirs, err := parseOffer(offer)
-	l := c.newLink(theirs.scheme + ":")
-	if err == nil {
-		l.name, err = c.settings.deviceFor(theirs.scheme)
-	}
-	if l.failure = err; err == nil {
-		c.start(func() { l.answer(theirs) })
-	}
-	return l
-}
+func (h *host) Answer(offer []byte) streamproto.Link { return (*Conn)(h).answerOffer(offer) }
 
 func (h *host) PathChanged(cause error) {
 	c := (*Conn)(h)

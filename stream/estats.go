@@ -10,6 +10,7 @@ import (
 
 	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/estats/local"
+	"github.com/farwire/farwire/internal/host/env"
 )
 
 // published shows the process's streams to "farwire stat". Its lock comes after a Conn's.
@@ -52,7 +53,7 @@ func (s *streamCounts) byName() map[string]uint64 {
 }
 
 func (p *publisher) begin(c *Conn) {
-	if !local.Enabled() {
+	if !env.Stats() {
 		return
 	}
 	p.mu.Lock()

@@ -5,22 +5,22 @@ import (
 	"errors"
 	"sync"
 
-	"github.com/farwire/farwire/internal/paths"
+	rdmalink "github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/stream/internal/slab"
 	"github.com/farwire/farwire/stream/internal/streamproto"
 	"github.com/farwire/farwire/verbs"
 )
 
-// link is a queue pair as a session sees it. It uses no SRQ, one span in a
-// request, and on a NIC nothing that iWARP lacks. Its methods need conn.mu.
+// link is a queue pair as a session sees it. On a NIC it uses nothing that iWARP
+// lacks. Its methods need conn.mu.
 type link struct {
 	conn      *Conn
 	name      string
-	software  bool // the device runs in this process
-	*queues        // nil until they are made
+	traits    verbs.Traits // of the device's kind
+	*queues                // nil until they are made
 	connected bool
-	token     []byte // the dialler's, if it connects through the connection manager
+	setup     *rdmalink.Setup // made with the queues
 	armed     bool
 	failure   error // for the session to hear at the end of its call
 
@@ -45,11 +45,8 @@ var (
 	requestLists = sync.Pool{New: func() any { return new(requests) }}
 )
 
-// isSoftware is changed only by tests, which play a NIC.
-var isSoftware = func(name string) bool { return paths.Scheme(name) != "ibv" }
-
 func (c *Conn) newLink(name string) *link {
-	c.link = &link{conn: c, name: name, software: isSoftware(name)}
+	c.link = &link{conn: c, name: name, traits: verbs.Traits(rdmalink.Named(name).Traits)}
 	return c.link
 }
 
@@ -58,10 +55,10 @@ func (l *link) Name() string { return l.name }
 func (l *link) Sizes() streamproto.Sizes {
 	// A segment and its notice just fill four of the largest datagrams.
 	sizes := streamproto.Sizes{Segment: 255 << 10, Credits: streamproto.MaxCredits}
-	switch paths.Scheme(l.name) {
-	case "shm": // a Write there waits for the Sends before it, but not for Writes with immediate
+	switch {
+	case l.traits.MapsRegions: // a Write there waits for the Sends before it, but not for Writes with immediate
 		sizes.Segment, sizes.Trailers = 128<<10, true
-	case "ibv": // its queues take their full size at once
+	case l.traits.Hardware: // its queues take their full size at once
 		sizes.Credits = streamproto.MaxCredits / 4
 	}
 	return sizes
@@ -69,7 +66,7 @@ func (l *link) Sizes() streamproto.Sizes {
 
 // Sent rests on completions where the device cannot tell.
 func (l *link) Sent() bool {
-	return l.failure == nil && (l.holds.Len() == 0 || l.software && l.qp.Push())
+	return l.failure == nil && (l.holds.Len() == 0 || !l.traits.Hardware && l.QP.Push())
 }
 
 func (l *link) AddReceives() { l.fail(l.addReceives(l.receives)) }
@@ -121,7 +118,7 @@ func (l *link) Flush(settle bool) {
 		list[len(list)-1].Flags = 0
 	}
 	if l.failure == nil {
-		_, l.failure = l.qp.PostSend(list...)
+		_, l.failure = l.QP.PostSend(list...)
 	}
 	l.unposted.list = list[:0]
 	requestLists.Put(l.unposted)
@@ -202,13 +199,13 @@ func (l *link) complete(done []verbs.Completion, err error) {
 		}
 	}
 	if l.fail(err); n > 0 && l.conn.link == l && l.failure == nil {
-		_, l.failure = l.qp.PostRecv(receives[:n]...)
+		_, l.failure = l.QP.PostRecv(receives[:n]...)
 	}
 }
 
 func (l *link) arm() {
 	l.armed = true
-	l.fail(l.cq.Notify(l.device.notices, false))
+	l.fail(l.CQ.Notify(l.device.notices, false))
 }
 
 // waiting returns a context that the next interrupt ends.

@@ -9,7 +9,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/farwire/farwire/internal/paths"
+	rdmalink "github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/stream/internal/streamproto"
 )
 
@@ -67,7 +67,7 @@ func (s *settings) listen(address string, door bool) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := s.checkDevices(paths.IP(socket.Addr())); err != nil {
+	if err := s.checkDevices(rdmalink.IP(socket.Addr())); err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Addr: socket.Addr(), Err: errors.Join(err, socket.Close())}
 	}
 	l := &Listener{

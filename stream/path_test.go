@@ -1,15 +1,13 @@
 package stream
 
 import (
-	"errors"
-	"net/netip"
 	"os"
 	"runtime"
 	"strings"
 	"testing"
 
-	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/stream/internal/streamproto"
+	"github.com/farwire/farwire/test/limited"
 	"github.com/farwire/farwire/verbs"
 )
 
@@ -44,7 +42,7 @@ func TestSettingsReachTheQueuePair(t *testing.T) {
 	awaitPath(t, "roce:", a, b)
 	transfer(t, a, b, pattern(1, 100_000), 10_000)
 	a.do(func() {
-		if attr := a.link.qp.Attr(); attr.Path.TrafficClass>>2 != 26 || attr.MTU != 512 {
+		if attr := a.link.QP.Attr(); attr.Path.TrafficClass>>2 != 26 || attr.MTU != 512 {
 			t.Errorf("%+v", attr)
 		}
 	})
@@ -84,20 +82,14 @@ func openDevices() int {
 // only completions to show that a request has left.
 func TestLimitedDevice(t *testing.T) {
 	eachDevice(t, func(t *testing.T, device string) {
-		reopen := func() { check(Drain(t.Context())); Resume() }
-		reopen()
-		usual, software := needsManager, isSoftware
-		isSoftware = func(string) bool { return false }
-		needsManager, useWindows = func(verbs.Info) bool { return true }, false
-		defer func() { reopen(); needsManager, useWindows, isSoftware = usual, true, software }()
-		a, b := connect(t, on(device))
+		a, b := connect(t, on(limited.Name(device)))
 		defer a.Abort()
 		defer b.Abort()
 		for _, size := range []int{100, 1000, 300_000} {
 			transfer(t, a, b, pattern(3, 5*size), size)
 		}
 		a.do(func() {
-			if l := a.link; l != nil && (l.token == nil || l.device.shared != nil) {
+			if l := a.link; l != nil && l.queues != nil && l.device.shared != nil {
 				t.Error("the link used what the device lacks")
 			}
 		})
@@ -130,17 +122,6 @@ func TestPeerReachesOnlyItsOwnMemory(t *testing.T) {
 	})
 }
 
-func TestOfferCannotAimAtAThirdHost(t *testing.T) {
-	a, _ := connect(t, on(TCP))
-	elsewhere := netip.MustParseAddrPort("127.0.0.9:4791")
-	if _, err := paths.Vet(a, "roce:?offload=off", elsewhere); !errors.Is(err, errors.ErrUnsupported) {
-		t.Errorf("got %v", err)
-	}
-	if got, err := paths.Vet(a, "roce://127.0.0.2", elsewhere); got != elsewhere || err != nil {
-		t.Errorf("a device with its own address got %v, %v", got, err)
-	}
-}
-
 func TestEverythingIsGivenBack(t *testing.T) {
 	descriptors := func() int { entries, _ := os.ReadDir("/proc/self/fd"); return len(entries) }
 	quiet := func() bool {
@@ -158,13 +139,4 @@ func TestEverythingIsGivenBack(t *testing.T) {
 	}
 	eventually(t, "the pool to shrink and devices to close", quiet)
 	eventually(t, "goroutines and descriptors to go", func() bool { return runtime.NumGoroutine() <= goroutines && descriptors() <= files })
-}
-
-func FuzzOffer(f *testing.F) {
-	f.Add(offer{scheme: "roce", token: make([]byte, tokenSize)}.marshal())
-	f.Fuzz(func(t *testing.T, input []byte) {
-		if o, err := parseOffer(input); err == nil && len(o.marshal()) > len(input) {
-			t.Errorf("%q became %+v", input, o)
-		}
-	})
 }

@@ -3,7 +3,7 @@ package stream
 import (
 	"math/bits"
 
-	"github.com/farwire/farwire/internal/paths"
+	rdmalink "github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/stream/internal/slab"
 	"github.com/farwire/farwire/stream/internal/streamproto"
 	"github.com/farwire/farwire/verbs"
@@ -11,10 +11,9 @@ import (
 
 // queues is what a link holds of its device.
 type queues struct {
+	rdmalink.Queues
 	device   *device
 	domain   *domain
-	cq       *verbs.CQ
-	qp       *verbs.QP
 	maxSends int
 	receives int
 	slots    []slots // the first two have FirstCredits, and each other as many as all before it
@@ -30,7 +29,7 @@ type slots struct {
 // open makes a QP with its receives posted. It does not need the lock.
 func (l *link) open() (*queues, error) {
 	c := l.conn
-	dev, err := devices.acquire(c.settings.deviceKey(l.name, paths.IP(c.LocalAddr())))
+	dev, err := devices.acquire(c.settings.deviceKey(l.name, rdmalink.IP(c.LocalAddr())))
 	if err != nil {
 		return nil, err
 	}
@@ -39,7 +38,7 @@ func (l *link) open() (*queues, error) {
 		q.close()
 		return nil, err
 	}
-	dev.links.Store(q.cq, l)
+	dev.links.Store(q.CQ, l)
 	return q, nil
 }
 
@@ -51,10 +50,8 @@ func (q *queues) build(credits int) (err error) {
 	}
 	// A credit can stand for a Write and its notice, and a few requests await their completion.
 	q.maxSends = min(2*credits+streamproto.FirstCredits, q.device.Limits().MaxSends)
-	if q.cq, err = q.device.NewCQ(q.maxSends + credits); err != nil {
-		return err
-	}
-	if q.qp, err = q.domain.pd.NewQP(verbs.QPConfig{SendCQ: q.cq, RecvCQ: q.cq, MaxSends: q.maxSends, MaxRecvs: credits}); err != nil {
+	q.PD = q.domain.pd
+	if err := q.Open(q.device.Device, q.maxSends, credits); err != nil {
 		return err
 	}
 	return q.addReceives(streamproto.FirstCredits)
@@ -65,7 +62,7 @@ func (q *queues) addReceives(count int) error {
 	first, err := q.domain.span(block, streamproto.FrameSize)
 	q.slots = append(q.slots, slots{block, first})
 	for ; count > 0 && err == nil; count, q.receives = count-1, q.receives+1 {
-		_, err = q.qp.PostRecv(q.receive(uint64(q.receives)))
+		_, err = q.QP.PostRecv(q.receive(uint64(q.receives)))
 	}
 	return err
 }
@@ -91,15 +88,9 @@ func (q *queues) receive(id uint64) verbs.RecvWR {
 	return verbs.RecvWR{ID: id, Local: span}
 }
 
-// close goes children first, so nothing can be busy.
 func (q *queues) close() {
-	if q.qp != nil {
-		_ = q.qp.Close()
-	}
-	if q.cq != nil {
-		q.device.links.Delete(q.cq)
-		_ = q.cq.Close()
-	}
+	q.Close()
+	q.device.links.Delete(q.CQ)
 	for _, s := range q.slots {
 		s.block.Release()
 	}

@@ -8,11 +8,11 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"sync"
 	"testing"
 	"time"
 
-	"github.com/farwire/farwire/internal/paths"
 	"github.com/farwire/farwire/internal/secure/keyfile"
 )
 
@@ -44,7 +44,8 @@ func on(device string) Config { return Config{Devices: []string{device}} }
 
 func each(t *testing.T, devices []string, test func(t *testing.T, device string)) {
 	for _, device := range devices {
-		t.Run(paths.Scheme(device), func(t *testing.T) { test(t, device) })
+		scheme, _, _ := strings.Cut(device, ":")
+		t.Run(scheme, func(t *testing.T) { test(t, device) })
 	}
 }
 

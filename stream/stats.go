@@ -49,7 +49,7 @@ func (c *Conn) Stats() Stats {
 		s.Path = TCP
 	}
 	if c.session.Up() {
-		s.QP = c.link.qp.Stats()
+		s.QP = c.link.QP.Stats()
 	}
 	return s
 }

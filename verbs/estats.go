@@ -10,6 +10,7 @@ import (
 
 	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/estats/local"
+	"github.com/farwire/farwire/internal/host/env"
 	"github.com/farwire/farwire/internal/rdma"
 )
 
@@ -34,7 +35,7 @@ type loggedFinding struct {
 
 func (d *Device) prepareStats(log *slog.Logger) {
 	s := &d.stats
-	if s.log, s.withdraw = log, func() {}; !local.Enabled() {
+	if s.log, s.withdraw = log, func() {}; !env.Stats() {
 		return
 	}
 	s.monitor = estats.NewMonitor(time.Now, func() {

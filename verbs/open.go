@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"log/slog"
 	"net/url"
-	"os"
 	"strings"
 	"time"
 
+	"github.com/farwire/farwire/internal/host/env"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/rdma/device"
 )
@@ -68,11 +68,11 @@ const defaultSpin = 50 * time.Microsecond
 // FARWIRE_KEY_FILE and, if name is empty, FARWIRE_DEVICE.
 // See [Config.Open] for the names.
 func Open(name string) (*Device, error) {
-	config := Config{KeyFile: os.Getenv("FARWIRE_KEY_FILE")}
-	if err := config.Mode.UnmarshalText([]byte(cmp.Or(os.Getenv("FARWIRE_MODE"), "auto"))); err != nil {
-		return nil, fmt.Errorf("FARWIRE_MODE: %w", err)
+	config := Config{KeyFile: env.KeyFile()}
+	if err := env.FillMode(&config.Mode); err != nil {
+		return nil, err
 	}
-	return config.Open(cmp.Or(name, os.Getenv("FARWIRE_DEVICE")))
+	return config.Open(cmp.Or(name, env.Device()))
 }
 
 // Open opens the named device. Of the environment it reads only FARWIRE_STATS.

@@ -77,7 +77,7 @@ type clientFlags struct {
 
 func addClientFlags(cmd *cobra.Command) *clientFlags {
 	f := &clientFlags{etcd: addEtcdFlags(cmd), network: addNetworkFlags(cmd)}
-	cmd.Flags().StringVar(&f.devDir, "dir", os.Getenv("FARSTORE_DIR"), "`directory` of a running 'farstore dev', in place of --etcd [$FARSTORE_DIR]")
+	cmd.Flags().StringVar(&f.devDir, "dir", defaultDevDir(), "`directory` of a running 'farstore dev', in place of --etcd [$FARSTORE_DIR]")
 	return f
 }
 
@@ -166,3 +166,5 @@ func (c *client) record(ctx context.Context, change error) error {
 	}
 	return err
 }
+
+func defaultDevDir() string { return os.Getenv("FARSTORE_DIR") }

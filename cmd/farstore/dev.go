@@ -65,7 +65,7 @@ it is started again after a few seconds. Other commands reach the cluster with
 		Args:    cobra.NoArgs,
 	}
 	o := &devOptions{network: addNetworkFlags(cmd), care: addCareFlags(cmd), nbd: addNBDFlags(cmd)}
-	cmd.Flags().StringVar(&o.dir, "dir", os.Getenv("FARSTORE_DIR"), "`directory` for the whole cluster [$FARSTORE_DIR]")
+	cmd.Flags().StringVar(&o.dir, "dir", defaultDevDir(), "`directory` for the whole cluster [$FARSTORE_DIR]")
 	cmd.Flags().StringArrayVar(&o.specs, "volume", nil, "`NAME:SIZE` of a volume to make if it is absent; may be repeated")
 	cmd.Flags().IntVar(&o.nodes, "nodes", 0, "how many nodes to run (default 3, or as many as last time)")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {

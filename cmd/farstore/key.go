@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/paths"
+	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/secure"
 	"github.com/farwire/farwire/internal/secure/keyfile"
 	"github.com/farwire/farwire/internal/tool/cli"
@@ -35,12 +35,12 @@ func (f *networkFlags) checkListen(ctx context.Context, insecure cli.Insecure, f
 
 // checkDevice is checkListen for a device that does not follow the listener's address.
 func (f *networkFlags) checkDevice(ctx context.Context, insecure cli.Insecure) error {
-	switch scheme := paths.Scheme(f.Device); {
+	switch device := link.Named(f.Device); {
 	case f.KeyFile != "" || f.transport == "tcp":
-	case scheme == "ibv":
+	case device.Hardware:
 		return insecure.CheckOpen("--device "+f.Device, keyFix)
-	case scheme == "roce" && paths.Address(f.Device) != "":
-		return insecure.CheckListen(ctx, "--device at", paths.Address(f.Device), keyFix)
+	case device.UDP && device.Place != "":
+		return insecure.CheckListen(ctx, "--device at", device.Place, keyFix)
 	}
 	return nil
 }

@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/paths"
+	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/internal/store/frontend"
 	"github.com/farwire/farwire/internal/tool/cli"
@@ -79,7 +79,7 @@ func (f *networkFlags) dialler(class uint8, logger *slog.Logger) (call.Dialler, 
 // marked gives a TCP connection, if there is one, its traffic class.
 func marked(conn net.Conn, class uint8) net.Conn {
 	if conn != nil {
-		_ = paths.Mark(conn, class) // the front end warns of a system that refuses
+		_ = link.Mark(conn, class) // the front end warns of a system that refuses
 	}
 	return conn
 }

@@ -7,11 +7,11 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"os"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/farwire/farwire/internal/host/env"
 	"github.com/farwire/farwire/internal/tool/cli"
 	"github.com/farwire/farwire/stream"
 )
@@ -80,12 +80,7 @@ func addStreamFlags(cmd *cobra.Command) *streamFlags {
 }
 
 func (f *streamFlags) config(cmd *cobra.Command) (stream.Config, error) {
-	// The flags have taken their defaults from these, and must be able to clear them.
-	for _, name := range []string{"FARWIRE_DEVICE", "FARWIRE_MODE", "FARWIRE_KEY_FILE"} {
-		if err := os.Unsetenv(name); err != nil {
-			return stream.Config{}, err
-		}
-	}
+	env.ForgetDevice() // the flags have taken their defaults from there, and must be able to clear them
 	options := &slog.HandlerOptions{}
 	if f.verbose {
 		options.Level = slog.LevelDebug

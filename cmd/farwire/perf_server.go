@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/tool/cli"
 	"github.com/farwire/farwire/internal/tool/perf"
 )
@@ -96,13 +97,13 @@ func (o *perfOptions) startChild(cmd *cobra.Command, device perf.Device) (addres
 // childDevice returns the child's device and address. It shares the parent's
 // options and IP version, but cannot share a UDP port.
 func childDevice(parent string) (name, listen string) {
-	base, options, _ := strings.Cut(parent, "?")
-	if !strings.HasPrefix(base, "roce:") {
-		return parent, "127.0.0.1:0"
+	named, listen := link.Named(parent), "127.0.0.1:0"
+	if !named.UDP {
+		return parent, listen
 	}
-	name = strings.TrimSuffix("roce:?"+options, "?")
-	if strings.Count(base, ":") > 2 {
-		return name, "[::1]:0"
+	if strings.Count(named.Place, ":") > 1 {
+		listen = "[::1]:0"
 	}
-	return name, "127.0.0.1:0"
+	named.Place = ""
+	return named.String(), listen
 }

@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/paths"
+	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/tool/cli"
 	"github.com/farwire/farwire/pmem"
 	"github.com/farwire/farwire/verbs"
@@ -102,13 +102,14 @@ func checkPmemReach(ctx context.Context, insecure cli.Insecure, listen, device s
 	if err := checkHostPort("listen", listen); err != nil {
 		return err
 	}
+	named := link.Named(device)
 	switch err := insecure.CheckListen(ctx, "--listen", listen, fix); {
 	case err != nil:
 		return err
-	case paths.Scheme(device) == "ibv":
+	case named.Hardware:
 		return insecure.CheckOpen("--device "+device, "use a roce: device, which can have a key")
-	case paths.Scheme(device) == "roce" && paths.Address(device) != "":
-		return insecure.CheckListen(ctx, "--device at", paths.Address(device), fix)
+	case named.UDP && named.Place != "":
+		return insecure.CheckListen(ctx, "--device at", named.Place, fix)
 	}
 	return nil
 }

@@ -17,6 +17,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/farwire/farwire/internal/host/env"
+	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/tool/cli"
 	"github.com/farwire/farwire/verbs"
 )
@@ -112,22 +114,22 @@ func (o *runOptions) environment(program string) (map[string]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	env := map[string]string{"LD_PRELOAD": list, "FARWIRE_DEVICE": cmp.Or(o.device.Device, "roce:"), "FARWIRE_MODE": o.device.Mode}
+	variables := map[string]string{"LD_PRELOAD": list, env.DeviceVariable: cmp.Or(o.device.Device, "roce:"), env.ModeVariable: o.device.Mode}
 	switch {
 	case o.device.KeyFile != "":
-		env["FARWIRE_KEY_FILE"], err = filepath.Abs(o.device.KeyFile) // the program may change folder
-	case os.Getenv("FARWIRE_KEY_FILE") != "":
-		env["FARWIRE_KEY_FILE"] = ""
+		variables[env.KeyFileVariable], err = filepath.Abs(o.device.KeyFile) // the program may change folder
+	case env.KeyFile() != "":
+		variables[env.KeyFileVariable] = ""
 	}
-	return env, err
+	return variables, err
 }
 
 // checkRunDevice finds a mistyped name or key file now, since the program would report only an errno.
 func checkRunDevice(flags *cli.DeviceFlags) error {
-	switch {
-	case strings.HasPrefix(flags.Device, "ibv"):
+	switch named := link.Named(flags.Device); {
+	case named.Hardware:
 		return cli.Usagef("%q is a real NIC; to use it, start the program without farwire run", flags.Device)
-	case strings.HasPrefix(flags.Device, "shm"):
+	case named.SameHost:
 		return cli.Usagef("%q has no GIDs, by which C programs address their peers; use --device roce:", flags.Device)
 	case flags.Device == "" && flags.KeyFile == "":
 		return nil

@@ -14,16 +14,14 @@ import (
 	"cmp"
 	"fmt"
 	"log/slog"
-	"net/url"
 	"os"
-	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/farwire/farwire/internal/host/env"
 	seam "github.com/farwire/farwire/internal/rdma/device"
 	"github.com/farwire/farwire/verbs"
 )
@@ -102,7 +100,7 @@ func openDevice() error {
 	}
 	device, limits = opened, opened.Limits()
 	limits.MaxMRs = min(limits.MaxMRs, C.FW_MAX_REGIONS)
-	udpPort = portOf(device.Info().Name)
+	udpPort = seam.Behind(device).(seam.Device).Info().Port // a GID has no room for a port, so peers are taken to be on ours
 	shared.udp_port = C.int(udpPort)
 	watchLinks()
 	switchboard = seam.Behind(device).(seam.Switchboard)
@@ -112,13 +110,13 @@ func openDevice() error {
 }
 
 func openConfigured() (*verbs.Device, error) {
-	name := os.Getenv("FARWIRE_DEVICE")
-	if name != "" && !strings.HasPrefix(name, "roce") {
+	name := env.Device()
+	if named, _ := seam.ParseName(name); !named.UDP {
 		return nil, refuse(unix.ENODEV, "FARWIRE_DEVICE is %q; C programs address peers by GID, so it must be a roce: device", name)
 	}
-	config := verbs.Config{KeyFile: os.Getenv("FARWIRE_KEY_FILE"), Logger: logger, HoldAcks: true} // fw_init closes it at exit
-	if err := config.Mode.UnmarshalText([]byte(cmp.Or(os.Getenv("FARWIRE_MODE"), "auto"))); err != nil {
-		return nil, fmt.Errorf("FARWIRE_MODE: %w", err)
+	config := verbs.Config{KeyFile: env.KeyFile(), Logger: logger, HoldAcks: true} // fw_init closes it at exit
+	if err := env.FillMode(&config.Mode); err != nil {
+		return nil, err
 	}
 	if text := os.Getenv("FARWIRE_RETRY_FLOOR"); text != "" {
 		floor, err := time.ParseDuration(text)
@@ -128,16 +126,4 @@ func openConfigured() (*verbs.Device, error) {
 		retryFloor = floor
 	}
 	return config.Open(name)
-}
-
-// portOf returns the UDP port in a device's name. A GID has no room for a port,
-// so peers are taken to be on the same one.
-func portOf(name string) uint16 {
-	const roce = 4791
-	if u, err := url.Parse(name); err == nil {
-		if port, err := strconv.ParseUint(u.Port(), 10, 16); err == nil {
-			return uint16(port)
-		}
-	}
-	return roce
 }

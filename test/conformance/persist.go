@@ -38,8 +38,8 @@ func atomicWrite(target verbs.Remote, offset, value uint64) verbs.SendWR {
 // makeDurable gives the end new memory, which sync makes durable.
 func (e *end) makeDurable(durability verbs.Durability) verbs.Remote {
 	e.r.Helper()
+	e.r.need(e.dev.Traits().Durable, "RegisterDurable")
 	mr, err := e.pd.RegisterDurable(scramble(make([]byte, memorySize)), allRights|flushRights, durability)
-	e.r.need(!errors.Is(err, errors.ErrUnsupported), "RegisterDurable")
 	e.mr = own(e.r, mr, err)
 	return mr.Remote()
 }

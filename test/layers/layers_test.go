@@ -20,7 +20,7 @@ var layers = [][]string{
 	{"internal/fabric", "internal/tool/report"},
 	{"internal", "internal/rdma/device", "internal/soft/durable", "internal/soft/lifeline", "internal/secure/keyfile", "internal/estats/local", "internal/estats/metrics"},
 	{"verbs"},
-	{"stream", "pmem", "internal/tool/cli", "internal/paths"},
+	{"stream", "pmem", "internal/tool/cli", "internal/link"},
 	{"internal/store", "internal/tool/perf", "internal/tool/doctor", "dropin"},
 	{"cmd", "bench", "examples", "test"},
 }

@@ -23,9 +23,6 @@ import (
 	"github.com/farwire/farwire/internal/estats"
 )
 
-// Enabled reports whether this process keeps statistics.
-func Enabled() bool { return os.Getenv("FARWIRE_STATS") != "off" }
-
 // Source is something that a process reports on.
 type Source struct {
 	// Report adds to p, which has its CPU filled in. id is the source's own.

@@ -35,10 +35,11 @@ func newCaller(l *link, lent verbs.Remote, byRDMA *atomic.Uint64) *caller {
 	l.intercept = c.advance
 	for i := range call.Depth {
 		c.idle = append(c.idle, &l.slots[i])
-		if l.host.noWindows || lent.Length > 0 {
+		if !l.Device.Traits().Type2Windows || lent.Length > 0 {
 			continue
 		}
-		if window, err := l.pd.NewMW(verbs.MWType2); err == nil {
+		// A NIC may have run out of windows. The slot then does without.
+		if window, err := l.PD.NewMW(verbs.MWType2); err == nil {
 			c.windows[i], l.chunkAccess = window, verbs.LocalWrite|verbs.WindowBind
 		}
 	}

@@ -10,7 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/farwire/farwire/internal/paths"
+	rdmalink "github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/stream"
 	"github.com/farwire/farwire/verbs"
@@ -57,8 +57,7 @@ func (n *Network) Close() error {
 	n.cancel()
 	n.starting.Unlock()
 	n.keepers.Wait()
-	n.closeDevices()
-	return nil
+	return n.devices.Close()
 }
 
 // Client implements call.Network.
@@ -186,7 +185,7 @@ func (c *nodeClient) keep() {
 			return // the calls meet the same error
 		}
 		if devices[0] == "" {
-			devices = paths.Candidates(control)
+			devices = rdmalink.Candidates(control)
 		}
 		err = c.use(devices[i], control)
 		if hangUp(control); err == nil || c.ctx.Err() != nil {
@@ -239,8 +238,8 @@ func (c *nodeClient) setUp(device string, control net.Conn) (_ *caller, err erro
 	if err != nil {
 		return nil, err
 	}
-	offer := hello{Device: paths.Scheme(device)}
-	if offer.Endpoint, err = l.endpoint(); err != nil {
+	offer := hello{Device: rdmalink.Named(device).Scheme}
+	if offer.Endpoint, err = l.setup.Offer(); err != nil {
 		return nil, err
 	}
 	if c.network.KeyFile != "" {
@@ -254,7 +253,8 @@ func (c *nodeClient) setUp(device string, control net.Conn) (_ *caller, err erro
 	if answer.Credits < call.Depth {
 		return nil, fmt.Errorf("the node grants %d credits, and %d are needed", answer.Credits, call.Depth)
 	}
-	if err := l.connect(answer.Endpoint, offer.Secret, client); err != nil {
+	l.seal(offer.Secret, client)
+	if err := l.setup.Connect(c.ctx, answer.Endpoint); err != nil {
 		return nil, err
 	}
 	var lent verbs.Remote

@@ -11,9 +11,8 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"sync"
 
-	"github.com/farwire/farwire/internal/paths"
+	rdmalink "github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/stream"
 	"github.com/farwire/farwire/verbs"
 )
@@ -37,11 +36,7 @@ type host struct {
 	Config
 	arena
 	tcpOnly bool
-	// noWindows makes tests of a device that lacks memory windows.
-	noWindows bool
-
-	mu      sync.Mutex
-	devices map[string]*verbs.Device
+	devices rdmalink.Devices
 }
 
 func newHost(c Config) (*host, error) {
@@ -49,7 +44,10 @@ func newHost(c Config) (*host, error) {
 		return nil, fmt.Errorf("the transport is %q; allowed: rdma, tcp", c.Transport)
 	}
 	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
-	h := &host{Config: c, tcpOnly: c.Transport == "tcp" || c.Device == stream.TCP, devices: map[string]*verbs.Device{}}
+	h := &host{Config: c, tcpOnly: c.Transport == "tcp" || c.Device == stream.TCP}
+	// Links seal their own messages, since not every device could take a key.
+	// They never spin: the other end needs the processor, or waits for a disk.
+	h.devices.Config = verbs.Config{Mode: c.Mode, Spin: -1}
 	named := h.keyedTCP()
 	if c.Device != "" && !h.tcpOnly {
 		named.Devices = []string{c.Device}
@@ -64,34 +62,8 @@ func (h *host) keyedTCP() stream.Config {
 
 func (h *host) mark(conn net.Conn) {
 	if tcp, ok := conn.(*net.TCPConn); ok {
-		if err := paths.Mark(tcp, h.TrafficClass); err != nil {
+		if err := rdmalink.Mark(tcp, h.TrafficClass); err != nil {
 			h.Logger.Warn("TCP keeps the default traffic class", "error", err)
 		}
-	}
-}
-
-// device opens the device that goes with conn, once.
-func (h *host) device(name string, conn net.Conn) (*verbs.Device, error) {
-	name = paths.Locate(name, paths.IP(conn.LocalAddr()))
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if h.devices[name] == nil {
-		// Links seal their own messages, since only roce: could take a key.
-		// They never spin: the other end needs the processor, or waits for a disk.
-		d, err := verbs.Config{Mode: h.Mode, Spin: -1}.Open(name)
-		if err != nil {
-			return nil, err
-		}
-		h.devices[name] = d
-	}
-	return h.devices[name], nil
-}
-
-// closeDevices follows the end of every link.
-func (h *host) closeDevices() {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	for _, d := range h.devices {
-		d.Close()
 	}
 }

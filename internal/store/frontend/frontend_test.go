@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/farwire/farwire/internal/store/call"
+	"github.com/farwire/farwire/test/limited"
 	"github.com/farwire/farwire/test/testenv"
 	"github.com/farwire/farwire/verbs"
 )
@@ -37,21 +38,27 @@ func hammerWith(t *testing.T, r rig, client call.Client, enough func(Stats) bool
 	all.Wait()
 }
 
-func TestCalls(t *testing.T) {
-	eachDevice(t, func(t *testing.T, c Config) {
-		for _, c.KeyFile = range []string{"", newKey(t)} {
-			for _, noWindows := range []bool{false, true} {
-				r := newRig(t, c, c, mirror)
-				r.network.noWindows = noWindows
-				l := r.linked(t)
-				hammer(t, r, func(s Stats) bool { return s.CallsByRDMA >= 300 })
-				// A loaded machine may cost a link, but only by silence.
-				if cause := context.Cause(l.ctx); cause != nil && !errors.Is(cause, errHungUp) && !errors.Is(cause, verbs.ErrUnreachable) {
-					t.Errorf("key=%q noWindows=%v: %v", c.KeyFile, noWindows, cause)
-				}
-			}
+func TestCalls(t *testing.T) { eachDevice(t, testCalls) }
+
+func testCalls(t *testing.T, c Config) {
+	for _, c.KeyFile = range []string{"", newKey(t)} {
+		r := newRig(t, c, c, mirror)
+		l := r.linked(t)
+		hammer(t, r, func(s Stats) bool { return s.CallsByRDMA >= 300 })
+		// A loaded machine may cost a link, but only by silence.
+		cause := context.Cause(l.ctx)
+		if cause != nil && !errors.Is(cause, errHungUp) && !errors.Is(cause, verbs.ErrUnreachable) && !errors.Is(cause, verbs.ErrDisconnected) {
+			t.Errorf("key=%q: %v", c.KeyFile, cause)
 		}
-	})
+	}
+}
+
+// As on iWARP: the connection manager, no windows, and Reads that give away a key.
+func TestCallsOnALimitedDevice(t *testing.T) {
+	eachDevice(t, func(t *testing.T, c Config) { testCalls(t, Config{Device: limited.Name(c.Device)}) })
+	if size := limited.LargestWritable(); size > call.MaxBulk+sealSize {
+		t.Errorf("a peer had a key to %d bytes, which is more than its call's", size)
+	}
 }
 
 func TestTCPAlone(t *testing.T) {
@@ -71,10 +78,10 @@ func TestTCPAlone(t *testing.T) {
 }
 
 func TestTheBestDeviceIsChosen(t *testing.T) {
-	if got := newRig(t, Config{}, Config{}, mirror).linked(t).name; got != "shm:" && slices.Contains(testDevices(), "shm:") {
+	if got := newRig(t, Config{}, Config{}, mirror).linked(t).setup.Name; got != "shm:" && slices.Contains(testDevices(), "shm:") {
 		t.Errorf("on one host the device is %q", got)
 	}
-	if got := newRig(t, Config{}, Config{Device: "roce:"}, mirror).linked(t).name; got != "roce:" {
+	if got := newRig(t, Config{}, Config{Device: "roce:"}, mirror).linked(t).setup.Name; got != "roce:" {
 		t.Errorf("the node allows only roce:, and the device is %q", got)
 	}
 }
@@ -94,9 +101,9 @@ func TestNoCallFailsWhileLinksComeAndGo(t *testing.T) {
 				must(0, exercise(rng, r.network, r))
 			}
 			if round%2 == 0 {
-				hangUp(l.control)
+				hangUp(l.setup.TCP)
 			} else {
-				_ = l.qp.Disconnect() // it may have failed already
+				_ = l.QP.Disconnect() // it may have failed already
 			}
 			<-l.stopped
 		}

@@ -26,10 +26,10 @@ const (
 // stays open and silent for as long as the link that it has set up.
 type hello struct {
 	Device   string `json:"device,omitempty"`   // a scheme
-	Endpoint []byte `json:"endpoint,omitempty"` // a verbs.Endpoint
+	Endpoint []byte `json:"endpoint,omitempty"` // the offer or the answer of a link.Setup
 	Secret   []byte `json:"secret,omitempty"`   // from a client with a key: seals this link
 	Credits  int    `json:"credits,omitempty"`  // from the node: how many calls it has receives for
-	Lent     []byte `json:"lent,omitempty"`     // from the node, on shm: a verbs.Remote
+	Lent     []byte `json:"lent,omitempty"`     // from the node, if its device maps regions: a verbs.Remote
 	Refusal  string `json:"refusal,omitempty"`  // from the node
 }
 

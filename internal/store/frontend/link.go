@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/farwire/farwire/internal/paths"
+	rdmalink "github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/verbs"
 )
@@ -29,20 +29,15 @@ type slot struct {
 	buffer   []byte                // for its own message
 }
 
-// link is a queue pair, and the TCP connection whose end ends it. It needs no
-// SRQ, and one span in a request. Having a PD to itself keeps its keys from
-// other peers.
+// link is a queue pair, and the TCP connection whose end ends it.
 type link struct {
+	rdmalink.Queues
+	setup   rdmalink.Setup
 	host    *host
-	name    string // of the device
-	control net.Conn
 	ctx     context.Context
 	fail    context.CancelCauseFunc
 	stopped chan struct{} // closed once the device touches no memory
 
-	pd       *verbs.PD
-	cq       *verbs.CQ
-	qp       *verbs.QP
 	messages *verbs.MR // a receive for each slot, then a buffer for each
 	loan     *verbs.MR // what a node lends its client, if anything
 	slots    [call.Depth]slot
@@ -70,24 +65,19 @@ type link struct {
 // failed, or when run has returned and the slots are idle.
 func newLink(ctx context.Context, h *host, name string, control net.Conn) (l *link, err error) {
 	l = &link{
-		host: h, name: name, control: control, chunkAccess: verbs.LocalWrite,
+		host: h, chunkAccess: verbs.LocalWrite,
 		stopped: make(chan struct{}), drained: make(chan struct{}, 1), collecting: make(chan struct{}, 1),
 	}
 	l.ctx, l.fail = context.WithCancelCause(ctx)
-	device, err := h.device(name, control)
+	l.setup = rdmalink.Setup{Queues: &l.Queues, TCP: control, Name: name, Config: verbs.ConnConfig{Timeout: retryTimeout, TrafficClass: h.TrafficClass}}
+	device, err := h.devices.Open(name, control.LocalAddr())
 	if err != nil {
 		return l, err
 	}
-	if l.pd, err = device.NewPD(); err != nil {
+	if err := l.Open(device, maxSends, call.Depth); err != nil {
 		return l, err
 	}
-	if l.cq, err = device.NewCQ(maxSends + call.Depth); err != nil {
-		return l, err
-	}
-	if l.qp, err = l.pd.NewQP(verbs.QPConfig{SendCQ: l.cq, RecvCQ: l.cq, MaxSends: maxSends, MaxRecvs: call.Depth}); err != nil {
-		return l, err
-	}
-	if l.messages, err = l.pd.Register(make([]byte, 2*call.Depth*maxMessage), verbs.LocalWrite); err != nil {
+	if l.messages, err = l.Keep(l.PD.Register(make([]byte, 2*call.Depth*maxMessage), verbs.LocalWrite)); err != nil {
 		return l, err
 	}
 	for i := 0; i < call.Depth && err == nil; i++ {
@@ -100,67 +90,38 @@ func newLink(ctx context.Context, h *host, name string, control net.Conn) (l *li
 	return l, err
 }
 
-// free goes children first, so nothing can be busy.
 func (l *link) free() {
 	l.fail(net.ErrClosed)
-	if l.qp != nil {
-		l.qp.Close()
-	}
-	if l.cq != nil {
-		l.cq.Close()
-	}
-	for _, mr := range append(l.chunks[:], l.messages, l.loan) {
-		if mr != nil {
-			mr.Close()
-		}
-	}
-	if l.pd != nil {
-		l.pd.Close()
-	}
-}
-
-func (l *link) endpoint() ([]byte, error) {
-	ours, err := l.qp.Endpoint(paths.IP(l.control.RemoteAddr()))
-	if err != nil {
-		return nil, err
-	}
-	return ours.MarshalBinary()
+	l.Close()
 }
 
 const client, node = 0, 1
 
-func (l *link) connect(endpoint, secret []byte, side byte) (err error) {
+// seal gives each slot its codecs. The secret is nil without a key.
+func (l *link) seal(secret []byte, side byte) {
 	for i := range l.slots {
 		s := &l.slots[i]
 		s.out = codec{secret: secret, label: [2]byte{s.number, side}}
 		s.in = codec{secret: secret, label: [2]byte{s.number, 1 - side}}
 	}
-	var peer verbs.Endpoint
-	if err := peer.UnmarshalBinary(endpoint); err != nil {
-		return err
-	}
-	if peer.Addr, err = paths.Vet(l.control, l.name, peer.Addr); err != nil {
-		return err
-	}
-	return l.qp.Connect(peer, &verbs.ConnConfig{Timeout: retryTimeout, TrafficClass: l.host.TrafficClass})
 }
 
 // run returns when the link has failed and stopped.
 func (l *link) run() {
 	var watcher sync.WaitGroup
 	watcher.Go(func() {
-		_, _ = l.control.Read(make([]byte, 1)) // a peer says nothing more, so any outcome is the end
+		_, _ = l.setup.TCP.Read(make([]byte, 1)) // a peer says nothing more, so any outcome is the end
 		l.fail(errHungUp)
 	})
 	select {
 	case <-l.ctx.Done():
-	case <-l.qp.Done():
-		l.fail(l.qp.Err())
+	case <-l.QP.Done():
+		l.fail(l.QP.Err())
 	}
 	l.collecting <- struct{}{}
-	l.qp.Close()
+	l.QP.Close()
 	close(l.stopped)
-	hangUp(l.control)
+	hangUp(l.setup.TCP)
 	watcher.Wait()
 }
 
@@ -174,7 +135,7 @@ func await[T any](l *link, c chan T) (got T, err error) {
 		case <-l.ctx.Done():
 		case l.collecting <- struct{}{}:
 			for len(c) == 0 && l.ctx.Err() == nil {
-				l.dispatchAll(l.cq.Wait(l.ctx, l.done[:]))
+				l.dispatchAll(l.CQ.Wait(l.ctx, l.done[:]))
 			}
 			<-l.collecting
 		}
@@ -231,7 +192,7 @@ func (l *link) received(c *verbs.Completion) []byte {
 }
 
 func (l *link) receive(id uint64) error {
-	_, err := l.qp.PostRecv(verbs.RecvWR{ID: id, Local: l.messages.Span(int(id)*maxMessage, maxMessage)})
+	_, err := l.QP.PostRecv(verbs.RecvWR{ID: id, Local: l.messages.Span(int(id)*maxMessage, maxMessage)})
 	return err
 }
 
@@ -278,7 +239,7 @@ func (l *link) register(b []byte) (r region, err error) {
 	l.registering.Lock()
 	defer l.registering.Unlock()
 	if l.chunks[chunk] == nil {
-		if l.chunks[chunk], err = l.pd.Register(l.host.chunks[chunk], l.chunkAccess); err != nil {
+		if l.chunks[chunk], err = l.Keep(l.PD.Register(l.host.chunks[chunk], l.chunkAccess)); err != nil {
 			return r, fmt.Errorf("registering buffers: %w", err)
 		}
 	}
@@ -286,6 +247,6 @@ func (l *link) register(b []byte) (r region, err error) {
 }
 
 func (l *link) registerAlone(b []byte, access verbs.Access) (region, error) {
-	mr, err := l.pd.Register(b, access)
+	mr, err := l.PD.Register(b, access)
 	return region{mr: mr, length: len(b), own: err == nil}, err
 }

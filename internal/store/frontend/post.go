@@ -64,7 +64,7 @@ func (l *link) postLocked(waiter uint64, wrs []verbs.SendWR) error {
 		last.ID, last.Flags, l.unsignaled = uint64(l.unsignaled)<<countShift|waiter, 0, 0
 	}
 	l.queued.Add(int32(len(wrs)))
-	_, err := l.qp.PostSend(wrs...)
+	_, err := l.QP.PostSend(wrs...)
 	return err
 }
 

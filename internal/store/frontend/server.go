@@ -1,19 +1,17 @@
 package frontend
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
-	"slices"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/semaphore"
 
-	"github.com/farwire/farwire/internal/paths"
+	rdmalink "github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/store/call"
 	"github.com/farwire/farwire/verbs"
 )
@@ -65,8 +63,7 @@ func (s *Server) Close() error {
 	s.cancel()
 	s.listener.Close()
 	s.running.Wait()
-	s.closeDevices()
-	return nil
+	return s.devices.Close()
 }
 
 // greeted is a net.Listener of the connections that carry calls.
@@ -139,12 +136,12 @@ func (s *Server) handOver(conn net.Conn) error {
 
 // serveLink fails only if it makes no link.
 func (s *Server) serveLink(control net.Conn, offer hello) error {
-	device := cmp.Or(s.Device, offer.Device+":")
+	device, err := rdmalink.Admit(control, offer.Device, s.Device)
 	switch {
 	case s.tcpOnly:
 		return errors.New("it runs on TCP alone")
-	case !slices.Contains(paths.Schemes, offer.Device) || paths.Scheme(device) != offer.Device:
-		return errors.New("it does not allow this device")
+	case err != nil:
+		return err
 	case s.KeyFile != "" && len(offer.Secret) != secretSize, s.KeyFile == "" && offer.Secret != nil:
 		return errMalformed
 	case !s.links.TryAcquire(1):
@@ -157,19 +154,18 @@ func (s *Server) serveLink(control net.Conn, offer hello) error {
 		return err
 	}
 	answer := hello{Credits: call.Depth}
-	if answer.Endpoint, err = l.endpoint(); err != nil {
-		return err
-	}
-	if offer.Device == "shm" {
-		if l.loan, err = l.pd.Alloc(call.Depth*lentStride, verbs.LocalWrite|verbs.RemoteRead|verbs.RemoteWrite); err != nil {
+	if l.Device.Traits().MapsRegions {
+		if l.loan, err = l.Keep(l.PD.Alloc(call.Depth*lentStride, verbs.LocalWrite|verbs.RemoteRead|verbs.RemoteWrite)); err != nil {
 			return err
 		}
 		answer.Lent, _ = l.loan.Remote().MarshalBinary() // it cannot fail
 	}
-	if err := l.connect(offer.Endpoint, offer.Secret, node); err != nil {
-		return err
-	}
-	if err := answer.write(control); err != nil {
+	l.seal(offer.Secret, node)
+	err = l.setup.Answer(s.ctx, offer.Endpoint, func(ours []byte) error {
+		answer.Endpoint = ours
+		return answer.write(control)
+	})
+	if err != nil {
 		return err
 	}
 	var workers sync.WaitGroup

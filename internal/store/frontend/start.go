@@ -80,7 +80,7 @@ func (c *caller) collect() {
 			return
 		}
 		for c.handedOver = false; c.ctx.Err() == nil && (!c.handedOver || c.unanswered.Load() > 0); {
-			c.dispatchAll(c.cq.Wait(c.ctx, c.done[:]))
+			c.dispatchAll(c.CQ.Wait(c.ctx, c.done[:]))
 		}
 		<-c.collecting
 	}

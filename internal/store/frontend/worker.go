@@ -130,13 +130,8 @@ func (w *worker) byKey(receive uint64) error {
 	s, m := w.slot, &w.message
 	buffer := w.host.Get(m.bulk + m.room + s.in.overhead())
 	defer w.host.Put(buffer)
-	local, err := w.register(buffer)
-	if err != nil {
-		return err
-	}
-	defer local.release()
 	if m.bulk > 0 {
-		if err := w.complete(s, verbs.SendWR{Op: verbs.OpRead, Local: local.span(), Remote: m.remote}); err != nil {
+		if err := w.pull(buffer); err != nil {
 			return err
 		}
 	}
@@ -151,6 +146,27 @@ func (w *worker) byKey(receive uint64) error {
 	case len(w.call.In) == 0:
 		return w.post(reply)
 	}
-	local.length = len(w.call.In) + s.out.overhead()
+	local, err := w.register(buffer[:len(w.call.In)+s.out.overhead()])
+	if err != nil {
+		return err
+	}
+	defer local.release()
 	return w.complete(s, verbs.SendWR{Op: verbs.OpWrite, Local: local.span(), Remote: m.remote}, reply)
+}
+
+// pull Reads the client's buffer. Where a Read hands the client a key to the region
+// that it fills, that region is this buffer alone, and ends with the Read: the arena
+// holds other clients' data too, and the data must not change once it is checked.
+func (w *worker) pull(buffer []byte) (err error) {
+	var local region
+	if access := w.ReadAccess(); access&verbs.RemoteWrite != 0 {
+		local, err = w.registerAlone(buffer, access)
+	} else {
+		local, err = w.register(buffer)
+	}
+	if err != nil {
+		return err
+	}
+	defer local.release()
+	return w.complete(w.slot, verbs.SendWR{Op: verbs.OpRead, Local: local.span(), Remote: w.message.remote})
 }

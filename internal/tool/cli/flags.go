@@ -3,12 +3,13 @@ package cli
 import (
 	"cmp"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+
+	"github.com/farwire/farwire/internal/host/env"
 )
 
 type choice struct {
@@ -53,12 +54,12 @@ var modes = []string{"auto", "standard", "extended"}
 // from FARWIRE_DEVICE (else from device), FARWIRE_MODE and FARWIRE_KEY_FILE.
 // It takes cmd's PersistentPreRunE, to check the environment.
 func AddDeviceFlags(cmd *cobra.Command, device string) *DeviceFlags {
-	f := &DeviceFlags{Mode: cmp.Or(os.Getenv("FARWIRE_MODE"), "auto")}
+	f := &DeviceFlags{Mode: env.Mode()}
 	flags := cmd.PersistentFlags()
-	flags.StringVar(&f.Device, "device", cmp.Or(os.Getenv("FARWIRE_DEVICE"), device),
+	flags.StringVar(&f.Device, "device", cmp.Or(env.Device(), device),
 		"`name` of the device, as 'farwire devices' lists them [$FARWIRE_DEVICE]")
 	ChoiceFlag(cmd, &f.Mode, "mode", "wire mode [$FARWIRE_MODE]", modes...)
-	flags.StringVar(&f.KeyFile, "key-file", os.Getenv("FARWIRE_KEY_FILE"),
+	flags.StringVar(&f.KeyFile, "key-file", env.KeyFile(),
 		"`file` with the shared key that encrypts traffic [$FARWIRE_KEY_FILE]")
 	cmd.PersistentPreRunE = func(*cobra.Command, []string) error {
 		if err := (choice{&f.Mode, modes}).Set(f.Mode); err != nil {

@@ -3,10 +3,11 @@ package cli
 import (
 	"context"
 	"net"
-	"os"
 	"strings"
 
 	"github.com/spf13/pflag"
+
+	"github.com/farwire/farwire/internal/host/env"
 )
 
 // Insecure is the user's consent to serve other hosts without a key or TLS.
@@ -14,7 +15,7 @@ type Insecure bool
 
 // InsecureFlag adds --insecure, which FARWIRE_INSECURE=1 turns on by default.
 func InsecureFlag(flags *pflag.FlagSet) *Insecure {
-	return (*Insecure)(flags.Bool("insecure", os.Getenv("FARWIRE_INSECURE") == "1",
+	return (*Insecure)(flags.Bool("insecure", env.Insecure(),
 		"serve other hosts although no key or TLS keeps strangers out [$FARWIRE_INSECURE=1]"))
 }
 

@@ -58,7 +58,7 @@ func (d *Doctor) Host() ([]Finding, error) {
 	}
 	var nics []verbs.Info
 	for _, info := range verbs.Devices() {
-		if strings.HasPrefix(info.Name, "ibv:") {
+		if info.Traits.Hardware {
 			nics = append(nics, info)
 		}
 	}
@@ -124,7 +124,7 @@ func checkOffloads(conn udp.Conn) Finding {
 func checkHardware(nics []verbs.Info, inKernel []string) Finding {
 	var described []string
 	for _, nic := range nics {
-		if strings.Contains(nic.Description, "port down") {
+		if nic.Down {
 			return found("hardware", Warn, "%s is a %s", nic.Name, nic.Description).
 				fix("check its cable, and bring its interface up; 'rdma link' names that")
 		}

@@ -11,7 +11,7 @@ import (
 // The checks of a path meet real ones in test/estats. These judge hosts that a test
 // cannot make of its own.
 func TestJudgements(t *testing.T) {
-	down := []verbs.Info{{Name: "ibv:mlx5_0", Description: "RoCE NIC, port down"}}
+	down := []verbs.Info{{Name: "ibv:mlx5_0", Description: "RoCE NIC, port down", Down: true}}
 	for _, c := range []struct {
 		Finding
 		status Status

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/verbs"
 )
 
@@ -132,26 +133,20 @@ func (s *session) receive(body any, timeout time.Duration) error {
 	return nil
 }
 
-func (s *session) localIP() netip.Addr  { return ipOf(s.conn.LocalAddr()) }
-func (s *session) remoteIP() netip.Addr { return ipOf(s.conn.RemoteAddr()) }
+func (s *session) localIP() netip.Addr  { return link.IP(s.conn.LocalAddr()) }
+func (s *session) remoteIP() netip.Addr { return link.IP(s.conn.RemoteAddr()) }
 
-func ipOf(addr net.Addr) netip.Addr { return addr.(*net.TCPAddr).AddrPort().Addr().Unmap() }
-
-// open opens the device. Unless its name says otherwise, a RoCE device takes a
-// free port on ip, so that tests can run side by side.
+// open opens the device. Unless its name says otherwise, it is the one at ip, on a free
+// port, so that tests can run side by side.
 func (d Device) open(ip netip.Addr, sleep bool) (*verbs.Device, error) {
-	name := d.Name
-	if base, options, _ := strings.Cut(name, "?"); base == "" || base == "roce" || base == "roce:" || base == "roce://" {
-		name = strings.TrimSuffix("roce://"+netip.AddrPortFrom(ip, 0).String()+"?"+options, "?")
-	}
 	config := verbs.Config{Mode: d.Mode, KeyFile: d.KeyFile}
 	if sleep {
 		config.Spin = -1
 	}
-	return config.Open(name)
+	return config.Open(link.Locate(d.Name, ip, 0))
 }
 
+// scheme passes on an unknown name, for opening it to refuse.
 func (d Device) scheme() string {
-	scheme, _, _ := strings.Cut(d.Name, ":")
-	return cmp.Or(scheme, "roce")
+	return cmp.Or(link.Named(d.Name).Scheme, strings.TrimSuffix(d.Name, ":"))
 }

@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/tool/cli"
 	"github.com/farwire/farwire/verbs"
 )
@@ -44,7 +45,7 @@ func (srv *Server) Listen(ctx context.Context, address string) (net.Addr, error)
 	if err != nil {
 		return nil, err
 	}
-	device, err := srv.Device.open(ipOf(listener.Addr()), true)
+	device, err := srv.Device.open(link.IP(listener.Addr()), true)
 	if err == nil {
 		err = device.Close()
 	}

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/stream"
 	"github.com/farwire/farwire/verbs"
 )
@@ -19,8 +20,8 @@ func init() { kinds[Stream] = kind{dial: dialStream, accept: acceptStream, carri
 
 func streamConfig(s *session) stream.Config {
 	name := s.device.Name
-	if !strings.Contains(name, ":") {
-		name = cmp.Or(name, "roce") + ":"
+	if named := link.Named(name); named.Scheme != "" {
+		name = named.String()
 	}
 	config := stream.Config{Devices: []string{name}, Mode: s.device.Mode, KeyFile: s.device.KeyFile, MTU: s.test.MTU}
 	if s.test.Sleep {
