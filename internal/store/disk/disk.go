@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"math/rand/v2"
 	"slices"
 	"strconv"
 	"strings"
@@ -71,10 +70,10 @@ func Open(dir Dir, cluster string, capacity int64) (*Disk, error) {
 	switch {
 	case err != nil:
 	case label.ID == 0:
-		label = Label{Format: Format, Cluster: cluster, ID: slot.DiskID(rand.Uint64() | 1<<63)}
+		label = newLabel(cluster)
 		err = WriteNote(dir, labelName, label)
 	case label.Cluster != cluster:
-		err = fmt.Errorf("%w: it belongs to cluster %s, and etcd holds cluster %s; check --etcd and --dir, or give the nodes a --cluster that is not in use and run `farstore recover` there", ErrRefused, label.Cluster, cluster)
+		err = fmt.Errorf("%w: it belongs to cluster %s, and etcd holds cluster %s; check --etcd and --dir", ErrRefused, label.Cluster, cluster)
 	case label.Failure != "":
 		err = fmt.Errorf("%w (%s); replace the disk, or empty the directory", ErrFailed, label.Failure)
 	}

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 
 	"github.com/farwire/farwire/internal/store/slot"
 )
@@ -26,6 +27,13 @@ type Label struct {
 	ID      slot.DiskID `json:"id"`
 	Failure string      `json:"failure,omitzero"`
 }
+
+func newLabel(cluster string) Label {
+	return Label{Format: Format, Cluster: cluster, ID: slot.DiskID(rand.Uint64() | 1<<63)}
+}
+
+// Relabel makes a directory that holds no data a new disk of another cluster.
+func Relabel(dir Dir, cluster string) error { return WriteNote(dir, labelName, newLabel(cluster)) }
 
 // ReadLabel returns a directory's label, which is zero if it holds nothing yet.
 func ReadLabel(dir Dir) (label Label, err error) {

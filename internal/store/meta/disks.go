@@ -18,10 +18,11 @@ func (db *DB) Register(ctx context.Context, d Disk) (*Lease, error) {
 		if d != old {
 			t.put(key(disks, d.ID), d)
 		}
+		t.get(key(live, d.ID), new(bool)) // so that a late commit cannot undo a newer one
 		t.putLeased(key(live, d.ID), true, lease)
 		return nil
 	}
-	return db.hold(ctx, claim, claim)
+	return db.hold(ctx, claim, claim, nil)
 }
 
 // ChangeDisk alters a disk's record.

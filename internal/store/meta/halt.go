@@ -103,9 +103,9 @@ func (db *DB) halt(ctx context.Context, cause string) error {
 
 const strandedPoll = 250 * time.Millisecond
 
-// AwaitRecovery shows a node to `farstore recover`, until etcd holds a cluster
-// that is not halted or ctx ends.
-func AwaitRecovery(ctx context.Context, store kv.Store, self Disk) {
+// AwaitRecovery shows a node to `farstore recover`, until ctx ends or etcd holds
+// a cluster that is not halted, and is either the node's own or in use.
+func AwaitRecovery(ctx context.Context, store kv.Store, self Disk, cluster string) {
 	var lease kv.LeaseID
 	show := func(ctx context.Context) (err error) {
 		if lease != 0 {
@@ -117,6 +117,7 @@ func AwaitRecovery(ctx context.Context, store kv.Store, self Disk) {
 			return err
 		}
 		_, err = transact(ctx, store, func(t *tx) error {
+			t.get(key(stranded, self.ID), new(Disk)) // so that a late commit cannot undo a newer one
 			t.putLeased(key(stranded, self.ID), self, lease)
 			return nil
 		})
@@ -125,10 +126,15 @@ func AwaitRecovery(ctx context.Context, store kv.Store, self Disk) {
 		}
 		return err
 	}
-	for wait.For(ctx, strandedPoll) {
-		if c, err := readCluster(ctx, store); err == nil && c.ID != "" && c.Halted == "" {
-			break
+	isOver := func() bool {
+		c, err := readCluster(ctx, store)
+		if err != nil || c.ID == "" || c.Halted != "" || c.ID == cluster {
+			return err == nil && c.ID == cluster && c.Halted == ""
 		}
+		inUse, _ := holdsAny(ctx, store, volumes, extents)
+		return inUse || c.Era > 0
+	}
+	for wait.For(ctx, strandedPoll) && !isOver() {
 		request, cancel := context.WithTimeout(ctx, requestTimeout)
 		_ = show(request) // tried again soon
 		cancel()

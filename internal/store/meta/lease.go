@@ -43,6 +43,7 @@ func (m *moment) age() time.Duration {
 type Lease struct {
 	db      *DB
 	claim   func(*tx, kv.LeaseID) error
+	vouch   func(context.Context) error
 	id      kv.LeaseID
 	renewed atomic.Pointer[moment] // when the last renewal that etcd confirmed was asked for
 	stop    context.CancelFunc
@@ -50,11 +51,13 @@ type Lease struct {
 }
 
 // hold makes a lease, and runs first and, after each lapse, again to put its key.
-func (db *DB) hold(ctx context.Context, first, again func(*tx, kv.LeaseID) error) (*Lease, error) {
-	l := &Lease{db: db, claim: first, stopped: make(chan struct{})}
+// If vouch is not nil, a lease that has lapsed is not held until that succeeds too.
+func (db *DB) hold(ctx context.Context, first, again func(*tx, kv.LeaseID) error, vouch func(context.Context) error) (*Lease, error) {
+	l, asked := &Lease{db: db, claim: first, vouch: vouch, stopped: make(chan struct{})}, now()
 	if err := l.grant(ctx); err != nil {
 		return nil, err
 	}
+	l.renewed.Store(asked)
 	l.claim = again
 	ctx, l.stop = context.WithCancel(context.WithoutCancel(ctx))
 	go l.keep(ctx)
@@ -62,7 +65,6 @@ func (db *DB) hold(ctx context.Context, first, again func(*tx, kv.LeaseID) error
 }
 
 func (l *Lease) grant(ctx context.Context) error {
-	asked := now()
 	request, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	id, err := l.db.store.Grant(request, LeaseTime)
@@ -73,28 +75,46 @@ func (l *Lease) grant(ctx context.Context) error {
 		return err
 	}
 	l.id = id
-	l.renewed.Store(asked)
 	return nil
+}
+
+// renew takes a renewal after a gap for no proof: the key may have gone to another
+// meanwhile, and an etcd that was then restored from a backup would not remember.
+func (l *Lease) renew(ctx context.Context) error {
+	asked := now()
+	request, cancel := context.WithTimeout(ctx, LeaseTime/2)
+	defer cancel()
+	err := l.db.store.Renew(request, l.id)
+	gone := errors.Is(err, kv.ErrLeaseGone)
+	lapsed := gone || !l.Held()
+	if gone {
+		l.renewed.Store(nil)
+		err = l.grant(ctx)
+	} else if err == nil && lapsed {
+		err = l.db.update(ctx, func(t *tx) error { return l.claim(t, l.id) })
+	}
+	if err == nil && lapsed && l.vouch != nil {
+		request, cancel := context.WithTimeout(ctx, trustFor)
+		defer cancel()
+		err = l.vouch(request)
+	}
+	if err == nil {
+		l.renewed.Store(asked)
+	}
+	return err
 }
 
 func (l *Lease) keep(ctx context.Context) {
 	defer close(l.stopped)
 	for pause := renewEvery; wait.For(ctx, pause); {
-		asked := now()
-		request, cancel := context.WithTimeout(ctx, LeaseTime/2)
-		err := l.db.store.Renew(request, l.id)
-		cancel()
-		if err == nil {
-			l.renewed.Store(asked)
-		} else if errors.Is(err, kv.ErrLeaseGone) {
-			l.renewed.Store(nil)
-			err = l.grant(ctx)
-		}
-		if errors.Is(err, ErrFenced) {
+		began := time.Now()
+		switch err := l.renew(ctx); {
+		case errors.Is(err, ErrFenced):
 			return
-		}
-		if pause = renewEvery; err != nil {
+		case err != nil:
 			pause = retryPause
+		default:
+			pause = renewEvery - time.Since(began)
 		}
 	}
 }

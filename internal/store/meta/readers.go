@@ -29,6 +29,7 @@ func (db *DB) Read(ctx context.Context, name, who string) (s Snapshot, l *Lease,
 		if err == nil {
 			err = t.touchVolume(of)
 		}
+		t.get(namedKey(readers, token), new(Reader)) // so that a late commit cannot undo a newer one
 		t.putLeased(namedKey(readers, token), Reader{name, who}, lease)
 		return found, err
 	}
@@ -42,7 +43,7 @@ func (db *DB) Read(ctx context.Context, name, who string) (s Snapshot, l *Lease,
 		}
 		return nil
 	}
-	l, err = db.hold(ctx, first, again)
+	l, err = db.hold(ctx, first, again, nil)
 	return s, l, err
 }
 

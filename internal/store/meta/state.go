@@ -183,6 +183,10 @@ func (s *State) Domains(pass func(Disk) bool) int {
 	return len(domains)
 }
 
+// Unused reports whether the cluster has nothing to lose. Such is one that a
+// new node founds by accident, in an etcd that has just lost the real one.
+func (s *State) Unused() bool { return len(s.Volumes)+len(s.Extents) == 0 && s.Cluster.Era == 0 }
+
 // DiskName returns what people call a disk.
 func (s *State) DiskName(id slot.DiskID) string { return cmp.Or(s.Disks[id].Name, id.String()) }
 

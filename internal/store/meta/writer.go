@@ -17,7 +17,8 @@ type Writer struct {
 }
 
 // Acquire becomes a volume's writer, once the last one has left or lapsed.
-func (db *DB) Acquire(ctx context.Context, name, who string) (*Writer, error) {
+// After its own lease has lapsed, vouch must show that etcd has not gone back.
+func (db *DB) Acquire(ctx context.Context, name, who string, vouch func(context.Context) error) (*Writer, error) {
 	w, me := new(Writer), Owner{Who: who, Token: rand.Text()}
 	first := func(t *tx, lease kv.LeaseID) (err error) {
 		if w.Volume, err = t.volume(name); err != nil {
@@ -39,7 +40,7 @@ func (db *DB) Acquire(ctx context.Context, name, who string) (*Writer, error) {
 	}
 	db.awaitFree(ctx, name)
 	var err error
-	if w.Lease, err = db.hold(ctx, first, again); err != nil {
+	if w.Lease, err = db.hold(ctx, first, again, vouch); err != nil {
 		return nil, err
 	}
 	return w, nil

@@ -114,6 +114,6 @@ func strand(ctx context.Context, c Config, store kv.Store, listen Listen, cause 
 	}
 	defer stop()
 	self.ID = t.Label.ID
-	meta.AwaitRecovery(ctx, store, self)
+	meta.AwaitRecovery(ctx, store, self, t.Label.Cluster)
 	return nil
 }

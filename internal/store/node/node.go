@@ -98,12 +98,22 @@ func Open(ctx context.Context, c Config) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	_, position, err := t.Decode()
+	stored, position, err := t.Decode()
 	if err != nil {
 		return nil, err
 	}
 	var cluster string
-	c.DB.View(func(s *meta.State) { cluster = s.Cluster.ID })
+	var unused bool
+	c.DB.View(func(s *meta.State) { cluster, unused = s.Cluster.ID, s.Unused() })
+	switch foreign := t.Label.ID != 0 && t.Label.Cluster != cluster; {
+	case foreign && t.Blank(stored):
+		if err := disk.Relabel(c.Dir, cluster); err != nil {
+			return nil, err
+		}
+		position = meta.Position{}
+	case foreign && unused:
+		return nil, meta.ErrEmptied
+	}
 	d, err := disk.Open(c.Dir, cluster, c.Capacity)
 	if err != nil {
 		return nil, err

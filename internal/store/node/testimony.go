@@ -70,11 +70,19 @@ func (t Testimony) Decode() (*meta.State, meta.Position, error) {
 	if err != nil {
 		return nil, meta.Position{}, err
 	}
+	if s.Cluster.ID != t.Label.Cluster { // the node stopped just after disk.Relabel
+		s, _ = meta.Catalog{}.State()
+	}
 	p := s.Position(t.Label.ID)
 	if len(t.Written) > 0 {
 		p.Newest = slices.Max(t.Written)
 	}
 	return s, p, nil
+}
+
+// Blank reports whether the disk, whose state this is, has only ever known a cluster that was not used.
+func (t Testimony) Blank(s *meta.State) bool {
+	return len(t.Written) == 0 && s.Cluster.ID != "" && s.Unused()
 }
 
 // strandedNode answers for a node that waits for a recovery. It serves no data.

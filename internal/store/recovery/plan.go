@@ -60,13 +60,14 @@ type history struct {
 type witness struct {
 	history
 	cluster  string
+	blank    bool
 	position meta.Position
 	written  []slot.ExtentID
 }
 
 func newWitness(t node.Testimony) (witness, error) {
 	state, position, err := t.Decode()
-	return witness{history{t.Catalog, state, t.Label.ID}, t.Label.Cluster, position, t.Written}, err
+	return witness{history{t.Catalog, state, t.Label.ID}, t.Label.Cluster, err == nil && t.Blank(state), position, t.Written}, err
 }
 
 func isLevel(etcd meta.Remains, witnesses []witness) bool {
@@ -127,16 +128,27 @@ func choose(histories []history, witnesses []witness) (history, error) {
 	return history{}, fmt.Errorf("%s and the other nodes hold writes that each know nothing of; stop the one group, and recover the other with --salvage. To keep both, recover the first under another --cluster", join(apart))
 }
 
+// whose returns the cluster to recover. One that was never used gives way.
+func whose(etcd meta.Remains, witnesses []witness) string {
+	if i := slices.IndexFunc(witnesses, func(w witness) bool { return !w.blank }); !etcd.Unused() || len(witnesses) == 0 {
+		return etcd.Cluster.ID
+	} else if i >= 0 {
+		return witnesses[i].cluster
+	}
+	return cmp.Or(etcd.Cluster.ID, witnesses[0].cluster)
+}
+
 func decide(etcd meta.Remains, witnesses []witness) (*Plan, error) {
 	slices.SortFunc(witnesses, func(a, b witness) int { return cmp.Compare(a.disk, b.disk) })
+	cluster := whose(etcd, witnesses)
+	witnesses = slices.DeleteFunc(slices.Clone(witnesses), func(w witness) bool { return w.blank && w.cluster != cluster })
 	own := history{etcd.Catalog, etcd.State, 0}
 	var histories []history
-	if etcd.Cluster.Format == meta.Format && etcd.Cluster.Rewriting == "" {
+	if etcd.Cluster.ID == cluster && etcd.Cluster.Format == meta.Format && etcd.Cluster.Rewriting == "" {
 		histories = append(histories, own)
 	}
-	cluster := etcd.Cluster.ID
 	for _, w := range witnesses {
-		if cluster = cmp.Or(cluster, w.cluster); w.cluster != cluster {
+		if w.cluster != cluster {
 			return nil, fmt.Errorf("node %s belongs to cluster %s, and not to %s; give each cluster a --cluster of its own", w.DiskName(w.disk), w.cluster, cluster)
 		}
 		if w.Cluster.ID != "" {

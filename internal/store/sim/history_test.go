@@ -92,3 +92,14 @@ func TestTheCheckerSeesALostWrite(t *testing.T) {
 		t.Error("a write that failed was required")
 	}
 }
+
+// shortestFailure returns the last few operations up to the first read that fits no order.
+func shortestFailure(history []porcupine.Operation) []porcupine.Operation {
+	for i, op := range history {
+		others := slices.DeleteFunc(slices.Clone(history[i+1:]), func(later porcupine.Operation) bool { return !later.Input.(access).write })
+		if !op.Input.(access).write && !linearisable(append(others, history[:i+1]...)) {
+			return history[max(i-20, 0) : i+1]
+		}
+	}
+	return nil
+}

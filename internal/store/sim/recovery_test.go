@@ -173,6 +173,44 @@ func TestRecoveryMakesDoWithMostNodesAndNeedsSalvageForFewer(t *testing.T) {
 	})
 }
 
+func TestAClusterFoundedByAccidentGivesWay(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		a, _ := overwritten(c)
+		a.kill()
+		c.each(c.kill, c.nodes...)
+		c.etcd.Restore(kvtest.Backup{}, 0)
+		c.addNode("")
+		c.each(c.start, c.nodes[:3]...)
+		c.recover(false)
+		a.takeOver("c")
+		if s := c.awaitHealth(); len(s.Nodes) != 4 {
+			c.Errorf("the nodes are %+v", s.Nodes)
+		}
+	})
+}
+
+func TestAWriterThatWasReplacedIsNotRevivedByAnOldEtcd(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		old := c.attach("old", volumeName)
+		old.write(0, 1)
+		time.Sleep(10 * time.Second)
+		backup := c.etcd.Backup()
+		c.net.cut("old", etcdName, time.Hour)
+		next := old.takeOver("next")
+		next.write(0, 1)
+		next.kill()
+		for _, m := range c.nodes {
+			c.net.cut(m.name, etcdName, time.Hour) // so that none halts the cluster
+		}
+		c.admin.DB.Close()
+		c.etcd.Restore(backup, 1000)
+		c.net.cut("old", etcdName, 0)
+		if _, err := old.read(0); err == nil {
+			c.Error("the old writer served a stale read")
+		}
+	})
+}
+
 func TestTwoHistoriesWithWritesAreNeverMerged(t *testing.T) {
 	simulate(t, 4, func(c *cluster) {
 		one, other := c.nodes[:2], c.nodes[2:]

@@ -201,7 +201,7 @@ func (r *run) check() {
 	r.must(r.readNow(last.Volume))
 	for cell, history := range r.history {
 		if !linearisable(history) {
-			r.Fatalf("the history of cell %d is not linearisable: %v", cell, history[max(len(history)-40, 0):])
+			r.Fatalf("the history of cell %d is not linearisable: %v", cell, shortestFailure(history))
 		}
 	}
 }

@@ -99,7 +99,7 @@ func newVolume(c Config, name string) *Volume {
 func Attach(ctx context.Context, c Config, name string) (*Volume, error) {
 	v := newVolume(c, name)
 	var err error
-	if v.writer, err = v.db.Acquire(ctx, name, c.Who); err != nil {
+	if v.writer, err = v.db.Acquire(ctx, name, c.Who, v.vouch); err != nil {
 		return nil, err
 	}
 	v.lease = v.writer.Lease
@@ -136,7 +136,7 @@ func AttachSnapshot(ctx context.Context, c Config, name string) (*Volume, error)
 
 func (v *Volume) start(ctx context.Context, prepare func(*salvager) error) error {
 	stop := context.AfterFunc(ctx, func() { v.fail(context.Cause(ctx)) })
-	err := v.vouch()
+	err := withAdvice(v.persist(v.deadline(), func() error { return v.vouch(v.ctx) }))
 	if err == nil {
 		err = v.open(prepare)
 	}
@@ -151,16 +151,13 @@ func (v *Volume) start(ctx context.Context, prepare func(*salvager) error) error
 }
 
 // vouch makes sure that etcd has not gone back to an older state of the volume.
-func (v *Volume) vouch() error {
-	err := v.persist(v.deadline(), func() error {
-		err := v.Pool.Vouch(v.ctx)
-		if v.Salvage && errors.Is(err, peers.ErrUnwitnessed) {
-			v.Logger.Warn("going by etcd's word", "cause", err)
-			return nil
-		}
-		return err
-	})
-	return withAdvice(err)
+func (v *Volume) vouch(ctx context.Context) error {
+	err := v.Pool.Vouch(ctx)
+	if v.Salvage && errors.Is(err, peers.ErrUnwitnessed) {
+		v.Logger.Warn("going by etcd's word", "cause", err)
+		return nil
+	}
+	return err
 }
 
 // follow passes on changes in the metadata.

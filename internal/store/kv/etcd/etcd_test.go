@@ -97,7 +97,7 @@ func TestSealsStayWithinASmallQuota(t *testing.T) {
 	running.Go(func() { _ = n.Run(ctx, meta.Disk{Name: "keeper"}) })
 
 	must(t, db.CreateVolume(ctx, "disk", 1<<20, 1))
-	w, err := db.Acquire(ctx, "disk", "test")
+	w, err := db.Acquire(ctx, "disk", "test", nil)
 	must(t, err)
 	defer w.Release(context.Background())
 	var open slot.ExtentID
