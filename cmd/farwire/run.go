@@ -45,7 +45,7 @@ its own. FARWIRE_LOG=debug says why each failed call was refused.`,
 		Example: `  farwire run -- ibv_devinfo
   farwire run -- ib_write_bw & sleep 1; farwire run -- ib_write_bw localhost
   farwire run --sockets -- iperf3 -s
-  mpirun -n 4 env $(farwire run --print-env) ./app`,
+  farwire run -- mpirun -n 4 --host a,b ./app`,
 	}
 	o := runOptions{device: cli.AddDeviceFlags(cmd, ""), asJSON: cli.JSONFlag(cmd.Flags())}
 	cmd.Flags().SetInterspersed(false)
@@ -115,6 +115,7 @@ func (o *runOptions) environment(program string) (map[string]string, error) {
 		return nil, err
 	}
 	variables := map[string]string{"LD_PRELOAD": list, env.DeviceVariable: cmp.Or(o.device.Device, "roce:"), env.ModeVariable: o.device.Mode}
+	addKnownNeeds(variables, o.printEnv)
 	switch {
 	case o.device.KeyFile != "":
 		variables[env.KeyFileVariable], err = filepath.Abs(o.device.KeyFile) // the program may change folder

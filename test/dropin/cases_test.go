@@ -48,9 +48,13 @@ func TestVerbs(t *testing.T) {
 	runCases(t, "verbs", "-libverbs", "-Wl,--disable-new-dtags,-rpath,"+filepath.Dir(systemLibibverbs(t)))
 }
 
-func TestGoodGuest(t *testing.T)         { runCases(t, "guest", "-libverbs") }
-func TestConnectionManager(t *testing.T) { runCases(t, "cm", "-lrdmacm", "-libverbs") }
-func TestLoading(t *testing.T)           { runCases(t, "loader", "-ldl") }
+func TestGoodGuest(t *testing.T) { runCases(t, "guest", "-libverbs") }
+func TestLoading(t *testing.T)   { runCases(t, "loader", "-ldl") }
+
+func TestConnectionManager(t *testing.T) {
+	t.Parallel() // it mostly waits
+	runCases(t, "cm", "-lrdmacm", "-libverbs")
+}
 
 func TestFlush(t *testing.T) { runCases(t, "flush", "-libverbs") }
 

@@ -3,23 +3,28 @@
 package dropin
 
 import (
+	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
+	"regexp"
 	"testing"
-
-	"github.com/farwire/farwire/test/testenv"
 )
 
 // These need newer programs than Debian's, so they run only by way of ./newer-programs.
 
-func condaBin(t *testing.T, name string) string {
+// conda returns the path of an environment that every user can read.
+func conda(t *testing.T, name string) string {
 	t.Helper()
-	path := filepath.Join(os.Getenv("FARWIRE_CONDA"), "bin", name)
-	if _, err := os.Stat(path); err != nil {
-		t.Fatalf("FARWIRE_CONDA must name a conda environment that every user can read: %v", err)
+	prefix := filepath.Join(os.Getenv("FARWIRE_CONDA"), name)
+	if _, err := os.Stat(filepath.Join(prefix, "bin", "mpiexec")); err != nil {
+		t.Fatalf("FARWIRE_CONDA must name the folder that ./newer-programs fills: %v", err)
 	}
-	return path
+	return prefix
+}
+
+func condaFlags(prefix, library string) []string {
+	return []string{"-I" + prefix + "/include", "-L" + prefix + "/lib", "-Wl,-rpath," + prefix + "/lib", library}
 }
 
 func TestNewerUCX(t *testing.T) {
@@ -28,41 +33,64 @@ func TestNewerUCX(t *testing.T) {
 		"-t am_lat -x rc_verbs -d farwire0:1", "-t put_bw -x rc_verbs -d farwire0:1 -D zcopy -s 65536",
 		"-t tag_lat", "-t tag_bw -s 1048576", "-t ucp_put_bw -s 65536", "-t ucp_get -s 65536", "-t ucp_fadd",
 	} {
-		pairs = append(pairs, ucxPerftest(condaBin(t, "ucx_perftest"), test))
+		pairs = append(pairs, ucxPerftest(conda(t, "rdma")+"/bin/ucx_perftest", test))
 	}
 	runPairs(t, pairs)
 }
 
-func TestNewerOpenMPI(t *testing.T) {
-	s := newSandbox(t)
-	prefix := filepath.Join(condaBin(t, "mpirun"), "..", "..")
-	program := compile(t, "allreduce", "-I"+prefix+"/include", "-L"+prefix+"/lib", "-Wl,-rpath,"+prefix+"/lib", "-lmpi")
-	// Open MPI would otherwise use UCX only with the NICs that it knows.
-	mpirun := condaBin(t, "mpirun") + " -n 4 --oversubscribe --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any"
-	output := s.user(t, "sh", "-c", mpirun+" env $($0 run --print-env) UCX_LOG_LEVEL=info "+onlyVerbs+" "+program, s.farwire).Wait(t)
-	mustContain(t, output, "Allreduce over 4 ranks is right", "rc_verbs/farwire0:1")
+// remoteShell returns a stand-in for ssh that runs one command on a host, with none of the caller's variables.
+func remoteShell(t *testing.T, to sandbox) string {
+	t.Helper()
+	const script = `#!/bin/sh
+		while [ "${1#-}" != "$1" ]; do shift; done
+		shift
+		cd "$(dirname "$0")" && echo "$*" >command && cat ended`
+	dir, err := os.MkdirTemp(to.home, "ssh")
+	if err = errors.Join(err, os.Chmod(dir, 0o777), os.WriteFile(dir+"/ssh", []byte(script), 0o755)); err != nil {
+		t.Fatal(err)
+	}
+	to.user(t, "mkfifo", dir+"/command", dir+"/ended").Wait(t)
+	to.user(t, "sh", "-c", `sh -c "$(cat $0/command)"; : >$0/ended`, dir)
+	return dir + "/ssh"
+}
+
+// TestNewerMPI gives the launcher only its hosts, and how to reach the other one.
+func TestNewerMPI(t *testing.T) {
+	for _, c := range []struct{ name, environment, variables, hosts, uses string }{
+		{"Open MPI", "rdma", "", "--host", "inter-node cfg#. tag.rc_verbs/farwire0:1"},
+		{"Open MPI over libfabric", "rdma", "OMPI_MCA_pml=cm OMPI_MCA_mtl_base_verbose=100", "--host", "provider: verbs;ofi_rxm"},
+		{"MPICH", "mpich", "", "-hosts", "inter-node cfg#. tag.rc_verbs/farwire0:1"},
+		{"MPICH over libfabric", "mpich", "MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_DEBUG_SUMMARY=1", "-hosts", "provider: verbs;ofi_rxm"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			near, far := newSandboxes(t)
+			prefix, program := conda(t, c.environment), filepath.Join(near.home, "mpi")
+			build(t, append([]string{"cc", "-o", program, "test/dropin/testdata/mpi.c"}, condaFlags(prefix, "-lmpi")...)...)
+			launch := fmt.Sprintf("env FARWIRE_LOG=warn UCX_LOG_LEVEL=info %s PRTE_MCA_plm_ssh_agent=%[2]s HYDRA_LAUNCHER_EXEC=%[2]s "+
+				"%s/bin/mpiexec -n 2 %s", c.variables, remoteShell(t, far), prefix, c.hosts)
+
+			mustContain(t, near.run(t, "%s localhost:2 %s", launch, program).Wait(t), "2 ranks agree")
+			output := near.run(t, "%s %v,%v %s", launch, near.IPv4, far.IPv4, program).Wait(t)
+			if mustContain(t, output, "2 ranks agree"); !regexp.MustCompile(c.uses).MatchString(output) {
+				t.Errorf("the output does not match %q:\n%s", c.uses, output)
+			}
+		})
+	}
 }
 
 // TestNewerHeaders takes the numbers and layout of Flush from rdma-core itself.
 func TestNewerHeaders(t *testing.T) {
-	prefix := filepath.Join(condaBin(t, "rping"), "..", "..")
-	runCases(t, "flush", "-DHEADERS_HAVE_FLUSH", "-I"+prefix+"/include", "-L"+prefix+"/lib", "-Wl,-rpath,"+prefix+"/lib", "-libverbs")
+	runCases(t, "flush", append([]string{"-DHEADERS_HAVE_FLUSH"}, condaFlags(conda(t, "rdma"), "-libverbs")...)...)
 }
 
 func TestNewerSockets(t *testing.T) {
-	testenv.Tools(t, "iperf3")
-	s := newSandbox(t)
-	iperf := func(args string) []string {
-		prefix := filepath.Join(condaBin(t, "rping"), "..", "..")
-		return append([]string{"env", "CONDA_PREFIX=" + prefix, s.farwire, "run", "--sockets", "iperf3"}, strings.Fields(args)...)
+	prefix := conda(t, "rdma")
+	t.Setenv("CONDA_PREFIX", prefix)
+	pairs := []pair{
+		{name: "iperf3", server: "iperf3 -s -1 -p PORT", client: "iperf3 -t 1 -p PORT -c HOST", prints: "iperf Done"},
 	}
-	server := s.user(t, iperf("-s -1")...)
-	awaitCM(t, server)
-	if sockets := s.Run(t, "ss", "-Htln"); sockets != "" {
-		t.Errorf("the server listens on TCP:\n%s", sockets)
+	for i := range pairs {
+		pairs[i].flags = "--sockets"
 	}
-	output := s.user(t, iperf("-t 2 -c "+s.IPv4.String())...).Wait(t)
-	mustContain(t, output, "iperf Done")
-	t.Log(output)
-	server.Wait(t)
+	runPairs(t, pairs)
 }

@@ -35,6 +35,7 @@ func mustPrintAsLinux(t *testing.T, output string) {
 }
 
 func TestSameAsLinux(t *testing.T) {
+	t.Parallel() // it mostly waits
 	s := newSandbox(t)
 	mustPrintAsLinux(t, s.run(t, "env FARWIRE_LOG=warn HOST=%v %s all", s.IPv4, linuxProgram(t)).Wait(t))
 }

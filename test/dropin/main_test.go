@@ -93,6 +93,23 @@ func compile(t *testing.T, name string, flags ...string) string {
 type sandbox struct {
 	lab.Host
 	farwire, home string
+	disguise      []string // a command that makes the host look like another machine
+}
+
+// newSandboxes returns two hosts on one link. UCX and MPI would find out that they
+// share a kernel, and use its shared memory, so the second has a name and boot ID of its own.
+func newSandboxes(t *testing.T, tools ...string) (near, far sandbox) {
+	t.Helper()
+	testenv.Tools(t, append(tools, "unshare", "mount")...)
+	link := lab.NewLink(t, 4200)
+	near, far = sandboxOn(t, link.A), sandboxOn(t, link.B)
+	far.disguise = []string{"unshare", "--uts", "--ipc", "--mount", "sh", "-ec", `
+		echo far >/proc/sys/kernel/hostname
+		mount -t tmpfs none /dev/shm
+		cat /proc/sys/kernel/random/uuid >/dev/shm/boot_id
+		mount --bind /dev/shm/boot_id /proc/sys/kernel/random/boot_id
+		exec "$@"`, "sh"}
+	return near, far
 }
 
 func newSandbox(t *testing.T, tools ...string) sandbox {
@@ -118,7 +135,7 @@ func sandboxOn(t *testing.T, host lab.Host) sandbox {
 // user starts a command without the drop-in.
 func (s sandbox) user(t *testing.T, args ...string) *lab.Process {
 	t.Helper()
-	return s.Start(t, slices.Concat([]string{
+	return s.Start(t, slices.Concat(s.disguise, []string{
 		"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "env", "-C", s.home, "HOME=" + s.home, "TMPDIR=" + s.home,
 		// A loaded machine may starve a peer for longer than the default allows.
 		"FARWIRE_LOG=debug", "FARWIRE_RETRY_FLOOR=60s",
@@ -128,7 +145,12 @@ func (s sandbox) user(t *testing.T, args ...string) *lab.Process {
 // run starts a command line under "farwire run". It is split at spaces.
 func (s sandbox) run(t *testing.T, format string, args ...any) *lab.Process {
 	t.Helper()
-	return s.user(t, append([]string{s.farwire, "run", "--"}, strings.Fields(fmt.Sprintf(format, args...))...)...)
+	return s.runWith(t, "", fmt.Sprintf(format, args...))
+}
+
+func (s sandbox) runWith(t *testing.T, flags, line string) *lab.Process {
+	t.Helper()
+	return s.user(t, slices.Concat([]string{s.farwire, "run"}, strings.Fields(flags+" -- "+line))...)
 }
 
 // awaitCM waits until a program under the drop-in listens on a CM port.

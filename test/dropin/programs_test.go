@@ -17,7 +17,10 @@ type pair struct {
 	name, server, client string
 	overTCP              bool   // the server first waits on a TCP port, not a CM port
 	prints               string // a pattern for the client's output
+	printsAfar           string // what it also holds when the server is on another host
+	flags                string // for farwire run
 	endless              bool   // the server does not exit
+	overIPv6             bool
 }
 
 func (p pair) fill(line string, port int, host fmt.Stringer) string {
@@ -37,14 +40,28 @@ func (p pair) check(t *testing.T, output string) {
 	}
 }
 
-// runPairs runs both ends of each pair on one host.
+// runPairs runs each pair on one host, and between two.
 func runPairs(t *testing.T, pairs []pair) {
-	s := newSandbox(t)
+	t.Run("one host", func(t *testing.T) {
+		s := newSandbox(t)
+		runPairsOn(t, s, s, pairs)
+	})
+	t.Run("two hosts", func(t *testing.T) {
+		near, far := newSandboxes(t)
+		runPairsOn(t, near, far, pairs)
+	})
+}
+
+func runPairsOn(t *testing.T, s, clients sandbox, pairs []pair) {
 	for i, p := range pairs {
 		t.Run(p.name, func(t *testing.T) {
 			testenv.Tools(t, p.program())
 			port := 20000 + i // private to the namespace
-			server := s.run(t, "%s", p.fill(p.server, port, s.IPv4))
+			host := s.IPv4
+			if p.overIPv6 {
+				host = s.IPv6
+			}
+			server := s.runWith(t, p.flags, p.fill(p.server, port, host))
 			t.Cleanup(func() {
 				if t.Failed() {
 					t.Logf("the server said:\n%s", server.Output())
@@ -55,7 +72,10 @@ func runPairs(t *testing.T, pairs []pair) {
 			} else {
 				awaitCM(t, server)
 			}
-			p.check(t, s.run(t, "%s", p.fill(p.client, port, s.IPv4)).Wait(t))
+			output := clients.runWith(t, p.flags, p.fill(p.client, port, host)).Wait(t)
+			if p.check(t, output); clients.IPv4 != s.IPv4 {
+				mustContain(t, output, p.printsAfar)
+			}
 			if !p.endless {
 				server.Wait(t)
 			}
@@ -71,7 +91,7 @@ func TestDevinfo(t *testing.T) {
 
 func TestPingpong(t *testing.T) {
 	var pairs []pair
-	for _, variant := range []string{"rc", "uc", "ud", "srq", "rc -e", "ud -e", "srq -e", "rc -N", "rc -o -O -P", "rc -g 2"} {
+	for _, variant := range []string{"rc", "uc", "ud", "srq", "rc -e", "ud -e", "srq -e", "rc -N", "rc -o -O -P", "rc -g 1"} {
 		kind, flags, _ := strings.Cut(variant, " ")
 		line := fmt.Sprintf("ibv_%s_pingpong -p PORT -g 0 -c -n 20 %s", kind, flags)
 		if kind == "srq" {
@@ -91,7 +111,7 @@ func TestConnectionManagerTools(t *testing.T) {
 	runPairs(t, []pair{
 		rping,
 		{name: "rping with its own QPs", server: rping.server + " -q", client: rping.client + " -q", prints: rping.prints},
-		{name: "rping over IPv6", server: rping.server + " -a ::", client: rping.client + " -a ::1", prints: rping.prints},
+		{name: "rping over IPv6", server: rping.server + " -a ::", client: rping.client, prints: rping.prints, overIPv6: true},
 		{name: "ucmatose", server: "ucmatose -p PORT -c 4", client: "ucmatose -p PORT -c 4 -s HOST", prints: "return status 0"},
 		{name: "ucmatose migrating", server: "ucmatose -p PORT -m", client: "ucmatose -p PORT -m -s HOST", prints: "return status 0"},
 		{name: "udaddy", server: "udaddy", client: "udaddy -s HOST", prints: "return status 0"},
@@ -125,13 +145,13 @@ func TestPerftest(t *testing.T) {
 	runPairs(t, append(pairs, perftest("write_bw", "-b"), perftest("send_lat", "-c UD"), perftest("send_lat", "-c UC")))
 }
 
-// onlyVerbs leaves UCX no other way to reach a peer.
-const onlyVerbs = "UCX_TLS=rc_verbs,ud_verbs,self UCX_NET_DEVICES=farwire0:1"
-
 func ucxPerftest(program, test string) pair {
-	// UCX's strong fence reads with a key that only mlx5 devices have.
-	line := fmt.Sprintf("env %s UCX_FENCE_MODE=weak UCX_WARN_UNUSED_ENV_VARS=n %s -p PORT -n 50 -w 5 %s", onlyVerbs, program, test)
-	return pair{name: "ucx_perftest " + test, server: line, client: line + " HOST", overTCP: true, prints: `Final: +50 `}
+	line := fmt.Sprintf("env UCX_LOG_LEVEL=info %s -p PORT -n 50 -w 5 %s", program, test)
+	p := pair{name: "ucx_perftest " + test, server: line, client: line + " HOST", overTCP: true, prints: `Final: +50 `}
+	if !strings.Contains(test, "-x") { // UCX chooses, and on one host may take shared memory
+		p.printsAfar = "rc_verbs/farwire0:1"
+	}
+	return p
 }
 
 func TestApplications(t *testing.T) {

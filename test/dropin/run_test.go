@@ -22,6 +22,8 @@ func TestRunPassesEverythingOn(t *testing.T) {
 		{"process ID", `$0 run -- sh -c 'echo $$' >pid & wait; test $! = $(cat pid) && echo same`, "same\n"},
 		{"ignored signals", `trap '' INT HUP; $0 run -- sh -c 'kill -INT $$; kill -HUP $$; echo alive'`, "alive\n"},
 		{"standard input", `echo text | $0 run -- cat`, "text\n"},
+		{"what known programs need", `$0 run -- printenv UCX_FENCE_MODE`, "weak\n"},
+		{"the user's own setting", `UCX_FENCE_MODE=auto $0 run -- printenv UCX_FENCE_MODE`, "auto\n"},
 		{"--print-env", `env $($0 run --print-env) sh -c 'cat /sys/class/infiniband/*/ports/1/state'`, "4: ACTIVE\n"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
