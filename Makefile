@@ -13,7 +13,7 @@ CFLAGS ?= -O2 -g
 
 LIB := $(OUT)/lib/farwire
 OBJ := $(OUT)/obj
-LIBRARIES := $(addprefix $(LIB)/,libibverbs.so.1 libibverbs.so libfarwire-core.so)
+LIBRARIES := $(addprefix $(LIB)/,libibverbs.so.1 libibverbs.so libfarwire-core.so libfarwire-sockets.so)
 ARCH = $(shell $(GO) env GOARCH)
 # The shim defines functions that fortified or large-file headers would rename.
 DROPIN_CFLAGS = $(CPPFLAGS) $(CFLAGS) -std=gnu11 -fPIC -shared -pthread -D_GNU_SOURCE -U_FORTIFY_SOURCE \
@@ -44,6 +44,9 @@ $(LIB)/libibverbs.so.1: $(wildcard dropin/shim/*.[ch]) dropin/core/calls.h $(OBJ
 $(LIB)/libibverbs.so: $(LIB)/libibverbs.so.1
 	$(CC) $(DROPIN_CFLAGS) -o $@ -x c /dev/null -x none -Wl,-soname,libibverbs.so -Wl,--no-as-needed $<
 
+$(LIB)/libfarwire-sockets.so: dropin/sockets.c | requirements
+	$(CC) $(DROPIN_CFLAGS) -o $@ $< -ldl
+
 # The go command knows whether this is out of date, and touches it only if so.
 $(OBJ)/core.a: FORCE | requirements
 	CGO_ENABLED=1 CC='$(CC)' $(GO) build -tags dropin,netgo,noibv -buildmode c-archive -buildvcs=false -o $@ ./dropin/core
@@ -73,7 +76,7 @@ test:
 lint: requirements
 	$(GO) vet -tags dropin ./...
 	$(GOLANGCI_LINT) run --build-tags dropin ./...
-	$(CC) $(DROPIN_CFLAGS) -Werror -fsyntax-only dropin/start.c dropin/shim/*.c
+	$(CC) $(DROPIN_CFLAGS) -Werror -fsyntax-only dropin/*.c dropin/shim/*.c
 
 clean:
 	rm -rf dist

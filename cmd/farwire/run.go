@@ -25,8 +25,8 @@ import (
 
 func init() { register(newRunCommand) }
 
-// The first two are preloaded, and the first loads the third when a device is opened.
-var dropinFiles = []string{"libibverbs.so.1", "libibverbs.so", "libfarwire-core.so"}
+// The first two are preloaded, and the first loads the third when a device is opened. The fourth is for --sockets.
+var dropinFiles = []string{"libibverbs.so.1", "libibverbs.so", "libfarwire-core.so", "libfarwire-sockets.so"}
 
 type runOptions struct {
 	device            *cli.DeviceFlags
@@ -108,7 +108,7 @@ func (o *runOptions) environment(program string) (map[string]string, error) {
 		if err != nil {
 			return nil, err
 		}
-		preload = slices.Insert(preload, 0, rsockets)
+		preload = slices.Insert(preload, 0, filepath.Join(dir, dropinFiles[3]), rsockets)
 	}
 	list, err := extendPreload(os.Getenv("LD_PRELOAD"), preload)
 	if err != nil {

@@ -8,7 +8,12 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"strings"
 	"testing"
+	"time"
+
+	"github.com/farwire/farwire/test/lab"
+	"github.com/farwire/farwire/test/testenv"
 )
 
 // These need newer programs than Debian's, so they run only by way of ./newer-programs.
@@ -58,7 +63,7 @@ func remoteShell(t *testing.T, to sandbox) string {
 func TestNewerMPI(t *testing.T) {
 	for _, c := range []struct{ name, environment, variables, hosts, uses string }{
 		{"Open MPI", "rdma", "", "--host", "inter-node cfg#. tag.rc_verbs/farwire0:1"},
-		{"Open MPI over libfabric", "rdma", "OMPI_MCA_pml=cm OMPI_MCA_mtl_base_verbose=100", "--host", "provider: verbs;ofi_rxm"},
+		{"Open MPI over libfabric", "rdma", "OMPI_MCA_pml=cm OMPI_MCA_mtl_base_verbose=100", "--host", "verbs;ofi_rxm"},
 		{"MPICH", "mpich", "", "-hosts", "inter-node cfg#. tag.rc_verbs/farwire0:1"},
 		{"MPICH over libfabric", "mpich", "MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_DEBUG_SUMMARY=1", "-hosts", "provider: verbs;ofi_rxm"},
 	} {
@@ -83,14 +88,57 @@ func TestNewerHeaders(t *testing.T) {
 	runCases(t, "flush", append([]string{"-DHEADERS_HAVE_FLUSH"}, condaFlags(conda(t, "rdma"), "-libverbs")...)...)
 }
 
+func keyValueStore(name string) pair {
+	return pair{
+		name: filepath.Base(name), endless: true, prints: `SET: [\d.]+ requests per second(?s).*GET: [\d.]+ requests per second`,
+		server: name + "-server --port PORT --protected-mode no", client: name + "-benchmark -h HOST -p PORT -n 500 -c 5 -t set,get -q",
+	}
+}
+
 func TestNewerSockets(t *testing.T) {
 	prefix := conda(t, "rdma")
 	t.Setenv("CONDA_PREFIX", prefix)
 	pairs := []pair{
 		{name: "iperf3", server: "iperf3 -s -1 -p PORT", client: "iperf3 -t 1 -p PORT -c HOST", prints: "iperf Done"},
+		keyValueStore("redis"), keyValueStore(prefix + "/bin/valkey"),
 	}
 	for i := range pairs {
 		pairs[i].flags = "--sockets"
 	}
 	runPairs(t, pairs)
+}
+
+// TestNewerSocketsOnSoftRoCE shows which faults of socket programs are rdma-core's, by leaving out our device.
+func TestNewerSocketsOnSoftRoCE(t *testing.T) {
+	testenv.Tools(t, "nginx", "curl", "redis-server", "redis-benchmark")
+	prefix := conda(t, "rdma")
+	rxe := lab.NewRXE(t, lab.RXEConfig{})
+	bare := prefix + "/lib/rsocket/librspreload.so"
+	mended := filepath.Join(farwire(t), "../../lib/farwire/libfarwire-sockets.so") + ":" + bare
+	port := 20000
+	works := func(p pair, preload string) bool {
+		port++
+		start := func(host lab.Host, line string) *lab.Process {
+			return host.Start(t, append([]string{"env", "LD_PRELOAD=" + preload}, strings.Fields(p.fill(line, port, rxe.Guest.IPv4))...)...)
+		}
+		defer start(rxe.Guest, p.server).Stop()
+		rxe.Guest.AwaitCM(t, port)
+		output, err := start(rxe.Guest.WithLimit(30*time.Second), p.client).Result()
+		return err == nil && regexp.MustCompile(p.prints).MatchString(output)
+	}
+
+	config := fmt.Sprintf(`daemon off; pid %[1]s/pid; events {} http { access_log off; client_body_temp_path %[1]s; proxy_temp_path %[1]s;
+		fastcgi_temp_path %[1]s; uwsgi_temp_path %[1]s; scgi_temp_path %[1]s; server { listen %d; return 200 hello; } }`, "/run/tmp", port+1)
+	if err := os.WriteFile(rxe.Share+"/nginx.conf", []byte(config), 0o644); err != nil {
+		t.Fatal(err)
+	}
+	if works(pair{server: "nginx -e stderr -c " + rxe.Share + "/nginx.conf", client: "curl -sS --noproxy HOST http://HOST:PORT", prints: "hello"}, mended) {
+		t.Error("nginx now works over rsockets; add it to TestNewerSockets and to compatibility.md")
+	}
+	for _, p := range []pair{keyValueStore("redis"), keyValueStore(prefix + "/bin/valkey")} {
+		if !works(p, mended) {
+			t.Errorf("%s fails on Soft-RoCE too", p.name)
+		}
+		t.Logf("%s works with rdma-core's library alone: %v", p.name, works(p, bare))
+	}
 }
