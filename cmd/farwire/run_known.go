@@ -32,7 +32,7 @@ func addKnownNeeds(variables map[string]string, printed bool) {
 	}
 	// An older UCX warns of a setting that it lacks. The warning stays if it could be about one of the user's.
 	if !slices.ContainsFunc(os.Environ(), func(variable string) bool { return strings.HasPrefix(variable, "UCX_") }) {
-		env["UCX_WARN_UNUSED_ENV_VARS"] = "n"
+		variables["UCX_WARN_UNUSED_ENV_VARS"] = "n"
 	}
 	if !printed {
 		offer(forwardedByOpenMPI, forwarded)

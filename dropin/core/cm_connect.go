@@ -28,6 +28,9 @@ var (
 // timeWait is the delay of RDMA_CM_EVENT_TIMEWAIT_EXIT, which some programs await before they free a QP.
 const timeWait = 2 * time.Second
 
+// confirmTimeout is about as long as Linux waits. The client may be stopped, and if it ends we hear of that sooner.
+const confirmTimeout = time.Minute
+
 func (id *cmID) begin(call seam.Call, state cmState) {
 	id.call, id.state, calls[call] = call, state, id
 }
@@ -112,6 +115,7 @@ func (c *cmCall) accept() error {
 			return nil
 		}
 		own := id.terms(&a.conn_param)
+		own.Timeout = max(own.Timeout, confirmTimeout)
 		if err := id.call.Accept(own); err != nil {
 			return tooLate(err)
 		}

@@ -110,6 +110,8 @@ func (id *cmID) fail(err error) {
 	id.end()
 }
 
+const redialInterval = 20 * time.Millisecond
+
 // callAgain repeats a request that found no listener at a server that we are
 // still connected to. perftest closes its listener and opens another, and its
 // client counts on being the slower of the two.
@@ -119,8 +121,19 @@ func (id *cmID) callAgain(reason wire.CMReason) bool {
 	}
 	for _, other := range calls {
 		if other.state == cmConnected && other.remote == id.remote {
-			id.end()
-			return id.dial(id.own) == nil
+			refused := id.call
+			time.AfterFunc(redialInterval, func() {
+				mu.Lock()
+				defer mu.Unlock()
+				if id.call != refused {
+					return
+				}
+				id.end()
+				if err := id.dial(id.own); err != nil {
+					id.fail(err)
+				}
+			})
+			return true
 		}
 	}
 	return false

@@ -63,7 +63,7 @@ func remoteShell(t *testing.T, to sandbox) string {
 func TestNewerMPI(t *testing.T) {
 	for _, c := range []struct{ name, environment, variables, hosts, uses string }{
 		{"Open MPI", "rdma", "", "--host", "inter-node cfg#. tag.rc_verbs/farwire0:1"},
-		{"Open MPI over libfabric", "rdma", "OMPI_MCA_pml=cm OMPI_MCA_mtl_base_verbose=100", "--host", "verbs;ofi_rxm"},
+		{"Open MPI over libfabric", "rdma", "OMPI_MCA_pml=cm OMPI_MCA_opal_common_ofi_verbose=100", "--host", "provider: verbs;ofi_rxm"},
 		{"MPICH", "mpich", "", "-hosts", "inter-node cfg#. tag.rc_verbs/farwire0:1"},
 		{"MPICH over libfabric", "mpich", "MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_DEBUG_SUMMARY=1", "-hosts", "provider: verbs;ofi_rxm"},
 	} {
@@ -97,7 +97,6 @@ func keyValueStore(name string) pair {
 
 func TestNewerSockets(t *testing.T) {
 	prefix := conda(t, "rdma")
-	t.Setenv("CONDA_PREFIX", prefix)
 	pairs := []pair{
 		{name: "iperf3", server: "iperf3 -s -1 -p PORT", client: "iperf3 -t 1 -p PORT -c HOST", prints: "iperf Done"},
 		keyValueStore("redis"), keyValueStore(prefix + "/bin/valkey"),

@@ -43,10 +43,12 @@ func (p pair) check(t *testing.T, output string) {
 // runPairs runs each pair on one host, and between two.
 func runPairs(t *testing.T, pairs []pair) {
 	t.Run("one host", func(t *testing.T) {
+		t.Parallel() // the programs mostly sleep
 		s := newSandbox(t)
 		runPairsOn(t, s, s, pairs)
 	})
 	t.Run("two hosts", func(t *testing.T) {
+		t.Parallel()
 		near, far := newSandboxes(t)
 		runPairsOn(t, near, far, pairs)
 	})

@@ -47,3 +47,13 @@ func TestTwoHosts(t *testing.T) {
 	mustContain(t, b.run(t, rstream+" -s %v", key, a.IPv4).Wait(t), "custom")
 	server.Wait(t)
 }
+
+// TestGoPeer has a Go program dial from a UDP port of its own, which a GID cannot express.
+func TestGoPeer(t *testing.T) {
+	near, far := newSandboxes(t, "rping")
+	goRping := lab.Build(t, "./examples/rping")
+	server := near.run(t, "rping -s -p 20000 -V")
+	awaitCM(t, server)
+	far.Run(t, "env", "FARWIRE_DEVICE=roce://:0", goRping, "-connect", near.IPv4.String()+":20000")
+	server.Wait(t)
+}
