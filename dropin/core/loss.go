@@ -48,7 +48,7 @@ func (r *region) watch(p placement) {
 	r.pierced.Store(false)
 	watched.regions[r.slot] = r
 	shown := r.shownRange()
-	shown.on_demand = C.uint32_t(r.spec.access & C.IBV_ACCESS_ON_DEMAND)
+	shown.on_demand = r.spec.access & C.IBV_ACCESS_ON_DEMAND
 	atomic64(&shown.start).Store(r.memory.start)
 	atomic64(&shown.end).Store(r.memory.end)
 	atomic32(&shared.range_count).Store(uint32(len(watched.regions)))
