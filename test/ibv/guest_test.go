@@ -26,6 +26,7 @@ var guestJobs = []struct {
 	{"locked_memory", "./test/ibv", "^TestLockedMemory$",
 		[]string{"FARWIRE_TEST_MEMLOCK=1", "prlimit", "--memlock=65536", "setpriv", "--bounding-set=-ipc_lock"}},
 	{"stream", "./stream", "^Test(Conn|ConnDuringFailovers|EachSize.*|FullWindows.*|Write.*|ConcurrentWrites.*|HalfClose.*|Abort.*|DialReturns.*|DrainAndResume|LimitedDevice|PeerReaches.*|CloseThenExit.*|ExitWithout.*|KilledPeer.*)$/^ibv$", nil},
+	{"frontend", "./internal/store/frontend", "^TestCallsOnALimitedDevice$", nil},
 }
 
 // jobLimit allows for an emulated CPU on a loaded machine.

@@ -47,7 +47,8 @@ func testCalls(t *testing.T, c Config) {
 		hammer(t, r, func(s Stats) bool { return s.CallsByRDMA >= 300 })
 		// A loaded machine may cost a link, but only by silence.
 		cause := context.Cause(l.ctx)
-		if cause != nil && !errors.Is(cause, errHungUp) && !errors.Is(cause, verbs.ErrUnreachable) && !errors.Is(cause, verbs.ErrDisconnected) {
+		hungUp := errors.Is(cause, errHungUp) || l.Device.Traits().NeedsManager && errors.Is(cause, verbs.ErrDisconnected)
+		if cause != nil && !hungUp && !errors.Is(cause, verbs.ErrUnreachable) {
 			t.Errorf("key=%q: %v", c.KeyFile, cause)
 		}
 	}
