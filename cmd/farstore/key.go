@@ -5,7 +5,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/secure"
 	"github.com/farwire/farwire/internal/secure/keyfile"
 	"github.com/farwire/farwire/internal/tool/cli"
@@ -35,14 +34,10 @@ func (f *networkFlags) checkListen(ctx context.Context, insecure cli.Insecure, f
 
 // checkDevice is checkListen for a device that does not follow the listener's address.
 func (f *networkFlags) checkDevice(ctx context.Context, insecure cli.Insecure) error {
-	switch device := link.Named(f.Device); {
-	case f.KeyFile != "" || f.transport == "tcp":
-	case device.Hardware:
-		return insecure.CheckOpen("--device "+f.Device, keyFix)
-	case device.UDP && device.Place != "":
-		return insecure.CheckListen(ctx, "--device at", device.Place, keyFix)
+	if f.KeyFile != "" || f.transport == "tcp" {
+		return nil
 	}
-	return nil
+	return insecure.CheckDevice(ctx, f.Device, keyFix, keyFix)
 }
 
 func newRekeyCommand() *cobra.Command {

@@ -9,7 +9,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/farwire/farwire/internal/link"
 	"github.com/farwire/farwire/internal/tool/cli"
 	"github.com/farwire/farwire/pmem"
 	"github.com/farwire/farwire/verbs"
@@ -96,22 +95,16 @@ with which whoever can reach that port can read and write the file.`,
 }
 
 // checkPmemReach refuses a keyless server that other hosts could reach, by TCP or
-// through its device. A device without an address of its own follows the listener.
+// through its device.
 func checkPmemReach(ctx context.Context, insecure cli.Insecure, listen, device string) error {
 	const fix = "make a key with 'farwire keygen' and give it to the server and its clients with --key-file"
 	if err := checkHostPort("listen", listen); err != nil {
 		return err
 	}
-	named := link.Named(device)
-	switch err := insecure.CheckListen(ctx, "--listen", listen, fix); {
-	case err != nil:
+	if err := insecure.CheckListen(ctx, "--listen", listen, fix); err != nil {
 		return err
-	case named.Hardware:
-		return insecure.CheckOpen("--device "+device, "use a roce: device, which can have a key")
-	case named.UDP && named.Place != "":
-		return insecure.CheckListen(ctx, "--device at", named.Place, fix)
 	}
-	return nil
+	return insecure.CheckDevice(ctx, device, fix, "use a roce: device, which can have a key")
 }
 
 // newClientCommand returns a command that dials its arguments, and then calls use.

@@ -50,9 +50,17 @@ func softwareDevices() []string {
 	return []string{"roce:"}
 }
 
-func newSetup(t testing.TB, name string) *Setup {
-	devices, s := new(Devices), &Setup{Queues: new(Queues), TCP: near, Name: name}
-	t.Cleanup(func() { s.Close(); must(0, devices.Close()) })
+func newDevices(t testing.TB) *Devices {
+	devices := new(Devices)
+	t.Cleanup(func() { must(0, devices.Close()) })
+	return devices
+}
+
+func newSetup(t testing.TB, name string) *Setup { return setupOn(t, newDevices(t), name) }
+
+func setupOn(t testing.TB, devices *Devices, name string) *Setup {
+	s := &Setup{Queues: new(Queues), TCP: near, Name: name}
+	t.Cleanup(s.Close)
 	must(0, s.Open(must(devices.Open(name, near.LocalAddr())), 4, 4))
 	return s
 }
@@ -220,11 +228,12 @@ func FuzzSetup(f *testing.F) {
 	f.Add(endpoint)
 	f.Add(append(endpoint, make([]byte, tokenSize)...))
 	f.Add([]byte("127.0.0.9:9@9"))
+	devices := newDevices(f)
 	f.Fuzz(func(t *testing.T, message []byte) {
 		ended, cancel := context.WithCancel(t.Context())
 		cancel()
 		for _, name := range []string{"roce:", limited.Name("roce:")} {
-			a, b := newSetup(t, name), newSetup(t, name)
+			a, b := setupOn(t, devices, name), setupOn(t, devices, name)
 			must(a.Offer())
 			for s, err := range map[*Setup]error{a: a.Connect(ended, message), b: b.Answer(ended, message, func([]byte) error { return nil })} {
 				if peer := s.QP.Attr().Path.Peer; err == nil && peer.Addr() != IP(near.RemoteAddr()) {

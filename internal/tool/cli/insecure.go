@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/farwire/farwire/internal/host/env"
+	"github.com/farwire/farwire/internal/link"
 )
 
 // Insecure is the user's consent to serve other hosts without a key or TLS.
@@ -38,6 +39,18 @@ func (i Insecure) CheckListen(ctx context.Context, flag, address, fix string) er
 		return nil
 	}
 	return i.CheckOpen(flag+" "+address, fix)
+}
+
+// CheckDevice is CheckListen for --device. A device without an address of its own
+// follows the listener, except a NIC, to which nicFix applies.
+func (i Insecure) CheckDevice(ctx context.Context, name, fix, nicFix string) error {
+	switch device := link.Named(name); {
+	case device.Hardware:
+		return i.CheckOpen("--device "+name, nicFix)
+	case device.UDP && device.Place != "":
+		return i.CheckListen(ctx, "--device at", device.Place, fix)
+	}
+	return nil
 }
 
 // CheckOpen is CheckListen for something that other hosts are known to reach.
