@@ -1,9 +1,11 @@
 package meta
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -139,11 +141,19 @@ func (db *DB) CheckIn(ctx context.Context, disk slot.DiskID, from Position, resu
 // written only when half of them have stored its record, and a volume attached
 // only when over half have vouched for etcd, so one of those knows of any write.
 func (s *State) Witnesses() (ids []slot.DiskID) {
+	// Of the disks that a stopped node has had, only the last can come back.
+	stopped := map[string]slot.DiskID{}
 	for id, d := range s.Disks {
-		if d.Failure == "" && (s.Live[id] || !d.Draining && !s.Replaced(id)) {
+		switch other := stopped[d.Name]; {
+		case d.Failure != "":
+		case s.Live[id]:
 			ids = append(ids, id)
+		case d.Draining || s.Replaced(id):
+		case cmp.Or(cmp.Compare(s.Position(id).Run.Started, s.Position(other).Run.Started), cmp.Compare(id, other)) > 0:
+			stopped[d.Name] = id
 		}
 	}
+	ids = slices.AppendSeq(ids, maps.Values(stopped))
 	slices.Sort(ids)
 	return ids
 }

@@ -173,6 +173,19 @@ func TestRecoveryMakesDoWithMostNodesAndNeedsSalvageForFewer(t *testing.T) {
 	})
 }
 
+func TestTheDisksThatANodeHasHadCountAsOne(t *testing.T) {
+	simulate(t, 3, func(c *cluster) {
+		a := c.attach("a", volumeName)
+		a.write(0, 100)
+		a.kill() // so that its extent stays open, and keeps the old disk on record
+		c.each(c.wipe, c.nodes[2])
+		c.each(c.kill, c.nodes[2])
+		c.etcd.Restore(kvtest.Backup{}, 0)
+		c.recover(false)
+		a.takeOver("b")
+	})
+}
+
 func TestAClusterFoundedByAccidentGivesWay(t *testing.T) {
 	simulate(t, 3, func(c *cluster) {
 		a, _ := overwritten(c)
