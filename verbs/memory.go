@@ -116,8 +116,8 @@ func (pd *PD) checkRegion(size int, base uint64, access Access) error {
 // Reregister changes the region as if by [PD.RegisterAt], but keeps its keys.
 // Requests that name the old memory fail. It must not run at the same time as
 // another method of mr. A region from [PD.RegisterDurable] may keep
-// [RemoteFlushPersistent] if buf is what it was given. Only the roce: device
-// supports it.
+// [RemoteFlushPersistent] if buf is what it was given. A real NIC does not support it,
+// nor does the shm: device for memory from [PD.Alloc] that its peers may map.
 func (mr *MR) Reregister(pd *PD, buf []byte, base uint64, access Access) error {
 	backend, ok := mr.backend.(device.Reregisterer)
 	if !ok {

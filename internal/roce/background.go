@@ -1,9 +1,6 @@
 package roce
 
-import (
-	"runtime"
-	"time"
-)
+import "time"
 
 // background is the goroutine that serves peers while the program does not.
 //
@@ -18,8 +15,7 @@ type background struct {
 	dormant       bool // standing by with no tick, behind a parked waiter
 	evidence      int  // consecutive wake-ups that the program would have served
 	needed        int
-	// What has happened since it last woke.
-	polled, completed bool
+	polled        bool // since it last woke
 }
 
 const (
@@ -51,35 +47,33 @@ func (d *Device) kickBackground() {
 
 // handOverLocked makes sure that someone drives the device once the caller stops.
 func (d *Device) handOverLocked() {
-	if r := &d.roles; r.standing && !r.parked && !r.spinning && (r.dormant || r.reliedOn()) {
+	if r := &d.roles; r.standing && !r.parked && !r.spinning && (r.dormant || d.ReliedOn()) {
 		r.dormant = false
 		d.kickBackground()
 	}
 }
-
-func (r *roles) reliedOn() bool { return r.sleepers > 0 || r.armed > 0 }
 
 func (d *Device) runBackground() {
 	r := &d.roles
 	defer close(r.stopped)
 	tick := time.NewTimer(standByTick)
 	defer tick.Stop()
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	for !d.closed {
-		if r.parked || r.evidence >= r.needed && !r.reliedOn() {
+		if r.parked || r.evidence >= r.needed && !d.ReliedOn() {
 			d.standByLocked(tick)
 			continue
 		}
-		polling, active := r.spinning || r.yielders > 0 || r.sleepers > 0 || d.now().Sub(r.drivenAt) < pollingGap, r.polled
-		r.polled, r.completed = false, false
+		polling, active := r.spinning || r.yielders > 0 || d.HasSleepers() || d.now().Sub(r.drivenAt) < pollingGap, r.polled
+		r.polled, d.engine.Completed = false, false
 		// A completion is of no use until the program polls, so making it is no help.
-		if moved := d.serveLocked(); polling || active && (!moved || r.completed) {
+		if moved := d.serveLocked(); polling || active && (!moved || d.engine.Completed) {
 			r.evidence++
 		} else if moved {
 			r.evidence = 0
 		}
-		if !d.closed && !r.parked && (r.evidence < r.needed || r.reliedOn()) {
+		if !d.closed && !r.parked && (r.evidence < r.needed || d.ReliedOn()) {
 			d.parkLocked()
 		}
 	}
@@ -90,9 +84,7 @@ func (d *Device) runBackground() {
 func (d *Device) serveLocked() bool {
 	now, moved := d.stepLocked(0)
 	for bulkAt := now; moved >= bulkBytes && now.Sub(bulkAt) < d.spin && now.Sub(d.roles.drivenAt) > drivingGap; {
-		d.unlock()
-		runtime.Gosched()
-		d.lock()
+		d.Gosched()
 		if d.closed || d.roles.parked {
 			break
 		}
@@ -113,10 +105,8 @@ func (d *Device) serveLocked() bool {
 
 // makeWayLocked lets in those that wait for the lock.
 func (d *Device) makeWayLocked() {
-	if d.contenders.Load() > 0 {
-		d.unlock()
-		runtime.Gosched()
-		d.lock()
+	if d.Contended() {
+		d.Gosched()
 	}
 }
 
@@ -128,14 +118,14 @@ func (d *Device) standByLocked(tick *time.Timer) {
 		d.dozeLocked(tick)
 		idle := d.now().Sub(r.drivenAt)
 		r.dormant = r.parked && idle > standByTick
-		driven = r.parked || r.spinning || (idle < drivingGap || r.yielders > 0) && !r.reliedOn()
+		driven = r.parked || r.spinning || (idle < drivingGap || r.yielders > 0) && !d.ReliedOn()
 	}
 	r.standing, r.dormant, r.evidence = false, false, 0
-	if d.closed || r.reliedOn() {
+	if d.closed || d.ReliedOn() {
 		return
 	}
-	r.completed = false
-	if _, moved := d.stepLocked(0); moved > 0 && !r.completed {
+	d.engine.Completed = false
+	if _, moved := d.stepLocked(0); moved > 0 && !d.engine.Completed {
 		r.needed = min(4*r.needed, maxEvidence)
 	} else {
 		r.needed = max(r.needed/2, minEvidence)
@@ -149,16 +139,16 @@ func (d *Device) dozeLocked(tick *time.Timer) {
 	if r.dormant {
 		ticks = nil
 	}
-	d.unlock()
+	d.Unlock()
 	for {
 		tick.Reset(standByTick)
 		select {
 		case <-r.kick:
-			d.lock()
+			d.Lock()
 			return
 		case <-ticks:
 			// If the lock is taken, the program is at work: do not disturb it.
-			if d.mu.TryLock() {
+			if d.TryLock() {
 				return
 			}
 		}

@@ -10,6 +10,7 @@ import (
 	"github.com/farwire/farwire/internal/roce/transport"
 	"github.com/farwire/farwire/internal/roce/udp"
 	"github.com/farwire/farwire/internal/roce/wire"
+	"github.com/farwire/farwire/internal/soft"
 	"github.com/farwire/farwire/internal/soft/lifeline"
 )
 
@@ -78,7 +79,7 @@ func (l *link) detach() {
 }
 
 func (d *Device) openConnections() {
-	config := cm.Config{Seed: randomSeed(), GUID: d.peers.hub.ID(), PathMTU: d.pathMTU}
+	config := cm.Config{Seed: soft.RandomSeed(), GUID: d.peers.hub.ID(), PathMTU: d.pathMTU}
 	if slot, shared := d.conn.Slot(); shared {
 		config.Slot = slot
 		if !d.keyed() {
@@ -106,7 +107,7 @@ func (d *Device) forwardLocked(path cm.Path, mad []byte) bool {
 // closeConnections ends what remains once the QPs and listeners are closed.
 func (d *Device) closeConnections() {
 	quiet := make(chan struct{})
-	d.lock()
+	d.Lock()
 	d.connections.closing, d.connections.quiet = true, quiet
 	d.abortLocked(errClosed, func(*cm.Conn) bool { return true })
 	d.sendAndUnlock()
@@ -203,7 +204,7 @@ func (d *Device) handleEndedLocked(l *link) {
 	if c.Err != nil {
 		cause = rdma.Errorf(rdma.ErrDisconnected, "%w", c.Err)
 	}
-	if q.inner.Attr().State == rdma.StateError {
+	if q.inner.InForce().State == rdma.StateError {
 		d.handleEvent(rdma.Event{Kind: rdma.EventDisconnected, Owner: q, Err: cause})
 	}
 	q.inner.Fail(rdma.EventDisconnected, cause)
@@ -216,7 +217,7 @@ func (d *Device) await(ctx context.Context, l *link) error {
 		return l.err
 	case <-ctx.Done():
 	}
-	d.lock()
+	d.Lock()
 	defer d.sendAndUnlock()
 	if !l.isSettled {
 		if q := l.qp; q != nil && l.conn.Listener != nil {
@@ -251,7 +252,7 @@ func (q *qp) endConnectionLocked() {
 
 // Disconnect implements device.QP.
 func (q *qp) Disconnect() error {
-	q.device.lock()
+	q.device.Lock()
 	defer q.device.sendAndUnlock()
 	q.sendLastAckLocked()
 	q.endConnectionLocked()

@@ -26,8 +26,8 @@ type port struct {
 
 // Reserve implements device.Switchboard.
 func (d *Device) Reserve(space wire.CMPortSpace, number uint16) (device.Port, error) {
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	fresh := number == 0
 	return onPort(number, func(number uint16) (device.Port, error) {
 		if fresh && d.connections.claims[space.Service(number)] != nil {
@@ -47,7 +47,7 @@ func (p *port) Number() uint16 { return p.service.Port() }
 // Listen implements device.Port.
 func (p *port) Listen(notify func(device.CallEvent)) (err error) {
 	d := p.device
-	d.lock()
+	d.Lock()
 	defer d.sendAndUnlock()
 	defer d.drainConnectionsLocked()
 	switch p.notify = notify; {
@@ -65,8 +65,8 @@ func (p *port) Listen(notify func(device.CallEvent)) (err error) {
 // Close implements device.Port.
 func (p *port) Close() {
 	_ = p.Listen(nil) // stopping cannot fail
-	p.device.lock()
-	defer p.device.unlock()
+	p.device.Lock()
+	defer p.device.Unlock()
 	p.release()
 }
 
@@ -93,7 +93,7 @@ func (d *Device) newCall(l *link, notify func(device.CallEvent)) *call {
 
 // Call implements device.Switchboard.
 func (d *Device) Call(target cm.Target, local cm.Params, notify func(device.CallEvent)) (device.Call, error) {
-	d.lock()
+	d.Lock()
 	defer d.sendAndUnlock()
 	if target.Type != rdma.UD {
 		local = d.signed(local)
@@ -134,7 +134,7 @@ func (c *call) tell(kind cm.EventKind, err error) {
 }
 
 func (c *call) do(step func() error) error {
-	c.device.lock()
+	c.device.Lock()
 	defer c.device.sendAndUnlock()
 	defer c.device.drainConnectionsLocked()
 	return step()
@@ -159,7 +159,7 @@ func (c *call) Confirm() error { return c.do(c.conn.Confirm) }
 
 // Establish implements device.Call.
 func (c *call) Establish() bool {
-	c.device.lock()
+	c.device.Lock()
 	defer c.device.sendAndUnlock()
 	defer c.device.drainConnectionsLocked()
 	return c.conn.Establish()
@@ -172,8 +172,8 @@ func (c *call) Reject(reason wire.CMReason, private []byte) error {
 
 // Adopt implements device.Call.
 func (c *call) Adopt(adopted device.QP) {
-	c.device.lock()
-	defer c.device.unlock()
+	c.device.Lock()
+	defer c.device.Unlock()
 	q := adopted.(*qp)
 	hint, _ := c.device.agreeMode(&c.conn.Remote) // checked when the peer's message came
 	q.inner.SetPeerHint(hint)
@@ -185,7 +185,7 @@ func (c *call) Adopt(adopted device.QP) {
 // Close implements device.Call.
 func (c *call) Close() {
 	d := c.device
-	d.lock()
+	d.Lock()
 	defer d.sendAndUnlock()
 	if c.notify = nil; c.qp != nil {
 		c.qp.sendLastAckLocked()

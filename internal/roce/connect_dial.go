@@ -37,7 +37,7 @@ func (q *qp) Dial(ctx context.Context, addr device.Addr, private []byte) ([]byte
 
 func (q *qp) startDial(addr device.Addr, private []byte) (*link, error) {
 	d := q.device
-	d.lock()
+	d.Lock()
 	defer d.sendAndUnlock()
 	attr, err := q.unconnectedLocked()
 	if err != nil {
@@ -91,7 +91,7 @@ func (d *Device) Resolve(ctx context.Context, addr device.Addr, private []byte) 
 	if err = cmp.Or(err, ctx.Err()); err != nil {
 		return rdma.Endpoint{}, nil, err
 	}
-	d.lock()
+	d.Lock()
 	l, err := d.dialLocked(target, cm.Params{Private: private})
 	d.sendAndUnlock()
 	if err == nil {

@@ -67,7 +67,7 @@ func (d *Device) Listen(addr device.Addr, datagram bool) (device.Listener, error
 	if err := d.checkListenAddr(addr); err != nil {
 		return nil, err
 	}
-	d.lock()
+	d.Lock()
 	defer d.sendAndUnlock()
 	return onPort(addr.Port, func(port uint16) (device.Listener, error) {
 		addr.Port = port
@@ -173,8 +173,8 @@ func (l *listener) Next(ctx context.Context) (device.Request, error) {
 
 func (l *listener) take() *request {
 	d := l.device
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	c := l.inner.Next()
 	if c == nil {
 		return nil
@@ -194,7 +194,7 @@ func (l *listener) take() *request {
 // Close implements device.Listener.
 func (l *listener) Close() error {
 	d := l.device
-	d.lock()
+	d.Lock()
 	defer d.sendAndUnlock()
 	l.inner.Close(d.now())
 	l.release()
@@ -223,14 +223,14 @@ func (r *request) Accept(ctx context.Context, with device.QP, private []byte) er
 // reply leaves the request open, for another QP or for Reject, if it fails.
 func (r *request) reply(q *qp, private []byte) error {
 	d, c := r.device, r.link.conn
-	d.lock()
+	d.Lock()
 	defer d.sendAndUnlock()
 	defer d.drainConnectionsLocked()
 	if err := c.CanAccept(private); err != nil {
 		return err
 	}
 	if c.Type == rdma.UD {
-		return c.Accept(d.now(), cm.Params{QPN: q.Number(), QKey: q.inner.Attr().QKey, Private: private})
+		return c.Accept(d.now(), cm.Params{QPN: q.Number(), QKey: q.inner.InForce().QKey, Private: private})
 	}
 	attr, err := q.unconnectedLocked()
 	if err != nil {
@@ -259,7 +259,7 @@ func (r *request) reply(q *qp, private []byte) error {
 // Reject implements device.Request.
 func (r *request) Reject(private []byte) error {
 	d := r.device
-	d.lock()
+	d.Lock()
 	defer d.sendAndUnlock()
 	defer d.drainConnectionsLocked()
 	return r.link.conn.Reject(d.now(), private)

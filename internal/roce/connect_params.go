@@ -62,7 +62,7 @@ func (d *Device) agreeMode(peer *cm.Params) (transport.PeerHint, error) {
 
 // unconnectedLocked returns the attributes of a QP that is free to connect.
 func (q *qp) unconnectedLocked() (rdma.QPAttr, error) {
-	attr := q.inner.Attr()
+	attr := q.inner.InForce()
 	if q.link != nil && attr.State == rdma.StateInit {
 		return attr, rdma.Errorf(rdma.ErrInvalid, "the QP is dialling already")
 	}
@@ -70,7 +70,7 @@ func (q *qp) unconnectedLocked() (rdma.QPAttr, error) {
 }
 
 func checkInit(qp *transport.QP, attr *rdma.QPAttr) error {
-	if err := qp.Err(); errors.Is(err, rdma.ErrClosed) {
+	if err := qp.Cause(); errors.Is(err, rdma.ErrClosed) {
 		return err
 	}
 	if attr.State != rdma.StateInit {
@@ -108,7 +108,7 @@ func (q *qp) params(attr *rdma.QPAttr, private []byte) cm.Params {
 
 // readyLocked takes the QP from StateInit to StateRTS, with c's peer as its own.
 func (q *qp) readyLocked(c *cm.Conn, local *cm.Params, hint transport.PeerHint, mtu int) error {
-	attr := q.inner.Attr()
+	attr := q.inner.InForce()
 	if err := checkInit(q.inner, &attr); err != nil {
 		return err
 	}

@@ -1,7 +1,7 @@
-// Package roce is the RoCEv2 device over UDP: the sockets, clock, lock and
-// goroutine around the transport engine and the connection manager.
+// Package roce is the software device's carrier for RoCEv2 over UDP: the sockets,
+// clock and goroutine around the transport engine and the connection manager.
 //
-// One lock guards the whole device. Whoever polls or waits on a CQ drives the
+// One lock guards the carrier. Whoever polls or waits on a CQ drives the
 // engine (wait.go), and a background goroutine does when nobody does
 // (background.go).
 package roce
@@ -13,8 +13,6 @@ import (
 	"maps"
 	"math/rand/v2"
 	"net/netip"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/farwire/farwire/internal/rdma"
@@ -23,7 +21,7 @@ import (
 	"github.com/farwire/farwire/internal/roce/udp"
 	"github.com/farwire/farwire/internal/roce/wire"
 	"github.com/farwire/farwire/internal/secure"
-	"github.com/farwire/farwire/internal/soft/memory"
+	"github.com/farwire/farwire/internal/soft"
 )
 
 // Device is an open RoCEv2 device.
@@ -37,15 +35,12 @@ type Device struct {
 	epochTime rdma.Time
 	wildcard  bool
 
-	mu         sync.Mutex
-	contenders atomic.Int32 // goroutines waiting for mu; pollers make way for them
+	soft.Driver // holds the lock, which guards all that follows
 
-	// The rest is guarded by mu.
 	closed      bool
 	engine      *transport.Engine
 	connections connections
 	peers       peers
-	domains     memory.Domain
 	sender      sender
 	roles       roles
 	addresses   addressWatch
@@ -56,7 +51,10 @@ type Device struct {
 var errClosed = rdma.Errorf(rdma.ErrClosed, "the device is closed")
 
 // Open opens the device that config names.
-func Open(config device.Config) (device.Device, error) {
+func Open(config device.Config) (device.Device, error) { return soft.Open(config, Attach) }
+
+// Attach is a soft.Attach.
+func Attach(objects *soft.Device, config device.Config) (soft.Carrier, error) {
 	options, err := parseOptions(config)
 	if err != nil {
 		return nil, err
@@ -69,6 +67,7 @@ func Open(config device.Config) (device.Device, error) {
 	}
 	d := &Device{conn: conn, mode: config.Mode, spin: config.Spin, log: config.Logger, onEvent: config.OnEvent, epoch: time.Now()}
 	d.epochTime = rdma.Time(max(d.epoch.UnixNano(), 1))
+	d.Join(objects, d)
 	if err := d.openPeers(&options); err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
@@ -76,9 +75,9 @@ func Open(config device.Config) (device.Device, error) {
 	d.sender.buf = make([]byte, udp.MaxBatchBytes)
 	slot, shared := conn.Slot()
 	d.engine = transport.New(transport.Config{
-		Random: rand.NewChaCha8(randomSeed()), Mode: config.Mode, Congestion: options.congestion, Monitor: config.Monitor,
+		Random: rand.NewChaCha8(soft.RandomSeed()), Mode: config.Mode, Congestion: options.congestion, Monitor: config.Monitor,
 		SourcePorts: conn.SourcePorts(), Buffer: d.buffer(), Slot: slot, HasSlot: shared,
-		Key: options.key, Route: d.reroute, Persist: d.persistLocked, Fetch: d.fetchLocked, OnEvent: d.handleEvent, OnManagement: d.handleManagement,
+		Key: options.key, Route: d.reroute, Keys: d.Keys, Gate: d, OnEvent: d.handleEvent, OnManagement: d.handleManagement,
 		HoldAcks: config.HoldAcks, KeepAlive: options.keepAlive, OnPeerSilent: loseLocked, Grace: graceLocked, OnCard: d.handleCardLocked,
 	})
 	d.wildcard = conn.LocalAddr().Addr().IsUnspecified()
@@ -86,15 +85,9 @@ func Open(config device.Config) (device.Device, error) {
 		d.tunnel = secure.NewTunnel(options.key, cryptorand.Reader, slot)
 		d.sealed = make([]byte, wire.WriteOnlyImm.PacketLen(transport.Limits.MaxMTU)+secure.TunnelOverhead)
 	}
-	d.engine.Keys.Probe = probeMemory
 	d.openConnections()
 	d.startBackground()
 	return d, nil
-}
-
-func randomSeed() (seed [32]byte) {
-	_, _ = cryptorand.Read(seed[:]) // it cannot fail
-	return seed
 }
 
 // buffer returns the socket's receive buffer as the kernel counts it, which is
@@ -105,24 +98,23 @@ func (d *Device) buffer() int { return 2 * d.conn.Buffer() }
 // different processes can do things at the same moment: see package cc.
 func (d *Device) now() rdma.Time { return d.epochTime.Add(time.Since(d.epoch)) }
 
-func (d *Device) lock() {
-	if !d.mu.TryLock() {
-		d.contenders.Add(1)
-		d.mu.Lock()
-		d.contenders.Add(-1)
-	}
-}
-
-func (d *Device) unlock() { d.mu.Unlock() }
-
 // sendAndUnlock ends a call that may have given the engine work or a deadline.
 func (d *Device) sendAndUnlock() {
 	if !d.closed {
 		d.transmitLocked(d.now())
 		d.alertParkedLocked()
 	}
-	d.mu.Unlock()
+	d.Unlock()
 }
+
+// Enter implements core.Gate.
+func (d *Device) Enter() rdma.Time {
+	d.Lock()
+	return d.now()
+}
+
+// Leave implements core.Gate.
+func (d *Device) Leave() { d.sendAndUnlock() }
 
 // handleEvent passes on the engine's events, which name our objects.
 func (d *Device) handleEvent(event rdma.Event) {
@@ -158,8 +150,8 @@ func describe(local netip.AddrPort) device.Info {
 
 // Counters implements device.Device.
 func (d *Device) Counters() map[string]uint64 {
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	counts := d.engine.Counters.ByName()
 	maps.Copy(counts, d.connectionCountersLocked())
 	d.addTunnelCountersLocked(counts)
@@ -172,12 +164,12 @@ func (d *Device) Counters() map[string]uint64 {
 // Close implements device.Device.
 func (d *Device) Close() error {
 	d.closeConnections()
-	d.lock()
+	d.Lock()
 	d.engine.ReleaseAcks()
 	d.transmitLocked(d.now())
 	d.closed = true
 	err := d.conn.Close()
-	d.unlock()
+	d.Unlock()
 	d.peers.hub.Close()
 	d.stopBackground()
 	return err

@@ -18,8 +18,8 @@ func (d *Device) observe(m *estats.Monitor) {
 }
 
 func (q *qp) Inspect() estats.Reading {
-	q.device.lock()
-	defer q.device.unlock()
+	q.device.Lock()
+	defer q.device.Unlock()
 	return q.inner.Inspect(q.device.now())
 }
 

@@ -51,7 +51,7 @@ func (q *qp) introduceLocked(from, to rdma.State) {
 		}
 	case from == rdma.StateRTR && to == rdma.StateRTS && q.peer == nil:
 		now := d.now()
-		if q.inner.Probe(now, true); !q.inner.PeerIsForeign() {
+		if q.inner.WatchPresence(now, true); !q.inner.PeerIsForeign() {
 			d.offerLocked(now, offer{qp: q, epoch: q.epoch})
 		}
 	}
@@ -63,7 +63,7 @@ func (d *Device) offerLocked(now rdma.Time, o offer) {
 		most = offersToFarwire
 	}
 	if q.peer == nil && q.epoch == o.epoch && o.sent < most {
-		q.sendCardLocked(wire.Card{Kind: wire.CardOffer, PSN: q.inner.Attr().SendPSN})
+		q.sendCardLocked(wire.Card{Kind: wire.CardOffer, PSN: q.inner.InForce().SendPSN})
 		o.sent, o.dueAt = o.sent+1, now.Add(offerGap)
 		*d.peers.offers.Push() = o
 	}
@@ -89,7 +89,7 @@ func (q *qp) sendCardLocked(card wire.Card) {
 	name := q.device.peers.hub.Name()
 	card.SrcQP, card.From, card.Port = q.Number(), name.ID, name.Port
 	from, to := q.inner.Addresses()
-	q.device.engine.SendCard(from, to, q.inner.Attr().PeerQPN, &card)
+	q.device.engine.SendCard(from, to, q.inner.InForce().PeerQPN, &card)
 }
 
 // handleCardLocked is transport.Config.OnCard.
@@ -106,7 +106,7 @@ func (d *Device) handleCardLocked(_ rdma.Time, meta transport.Meta, destQP uint3
 	case card.Kind == wire.CardHere:
 		d.answerCallsLocked(card.From)
 	case q == nil || q.kind == rdma.UD:
-	case q.inner.Attr().State >= rdma.StateRTR:
+	case q.inner.InForce().State >= rdma.StateRTR:
 		q.takeCardLocked(&heldCard{card, meta.From.Addr()})
 	case card.Kind == wire.CardOffer:
 		d.peers.early[q] = heldCard{card, meta.From.Addr()}
@@ -115,7 +115,7 @@ func (d *Device) handleCardLocked(_ rdma.Time, meta transport.Meta, destQP uint3
 
 // takeCardLocked believes only a sender that could as well end the QP with a request.
 func (q *qp) takeCardLocked(card *heldCard) {
-	attr := q.inner.Attr()
+	attr := q.inner.InForce()
 	psn := attr.SendPSN
 	if card.Kind == wire.CardOffer {
 		psn = attr.RecvPSN
@@ -130,7 +130,7 @@ func (q *qp) takeCardLocked(card *heldCard) {
 	case q.peer != nil:
 	case card.From == q.device.peers.hub.ID(): // a device cannot outlive itself
 		q.epoch++
-		q.inner.Probe(0, false)
+		q.inner.WatchPresence(0, false)
 	default:
 		q.joinLocked(lifeline.Name{ID: card.From, Port: card.Port})
 	}

@@ -49,22 +49,22 @@ func TestOnlyAQPsPeerCanIntroduceItself(t *testing.T) {
 					t.Fatal(err)
 				}
 				if attr = q.Attr(); attr.State == arrival {
-					d.lock()
+					d.Lock()
 					d.handleCardLocked(0, transport.Meta{From: netip.AddrPortFrom(netip.MustParseAddr(c.from), own.Port()), To: own}, q.Number(), q, c.card)
 					d.sendAndUnlock()
 				}
 			}
-			d.lock()
+			d.Lock()
 			believed := q.peer != nil
-			d.unlock()
+			d.Unlock()
 			if want := c.believed && (arrival == rdma.StateRTS || c.card.Kind == wire.CardOffer); believed != want {
 				t.Errorf("%s, in %v: believed is %v", name, arrival, believed)
 			}
 			must(0, q.Close())
 		}
 	}
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	if len(d.peers.byLine)+len(d.peers.early) > 0 {
 		t.Errorf("closed QPs have left %v and %v", d.peers.byLine, d.peers.early)
 	}

@@ -56,7 +56,7 @@ func (q *qp) joinLocked(name lifeline.Name) {
 		ps.byLine[line] = p
 	}
 	q.peer, q.place, p.qps = p, int32(len(p.qps)), append(p.qps, q)
-	q.inner.Probe(0, false)
+	q.inner.WatchPresence(0, false)
 }
 
 // leaveLocked follows the end of the QP's connection.
@@ -85,7 +85,7 @@ func graceLocked(owner any) time.Duration {
 
 // askPeer asks by the QP that heard from it last, as that knows best where it is.
 func (d *Device) askPeer(line *lifeline.Peer) (silence time.Duration) {
-	d.lock()
+	d.Lock()
 	defer d.sendAndUnlock()
 	p := d.peers.byLine[line]
 	if p != nil {
@@ -124,7 +124,7 @@ func (d *Device) peerSilent(line *lifeline.Peer, silence time.Duration) {
 }
 
 func (d *Device) losePeer(line *lifeline.Peer, silence time.Duration, why string) {
-	d.lock()
+	d.Lock()
 	defer d.sendAndUnlock()
 	d.endCallsLocked(line, silence, why)
 	p := d.peers.byLine[line]

@@ -4,6 +4,7 @@ import (
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/rdma/device"
 	"github.com/farwire/farwire/internal/roce/transport"
+	"github.com/farwire/farwire/internal/soft/core"
 )
 
 // qp is a queue pair. Its fields are guarded by the device's lock.
@@ -15,21 +16,13 @@ type qp struct {
 	membership
 }
 
-// NewQP implements device.PD.
-func (p *pd) NewQP(config device.QPConfig) (device.QP, error) {
-	d := p.device
+// NewQP implements soft.Carrier.
+func (d *Device) NewQP(config core.Config) (_ device.QP, err error) {
 	q := &qp{device: d, owner: config.Owner, connection: connection{kind: config.Type, srq: config.SRQ != nil}}
-	inner := transport.QPConfig{
-		QPCaps: config.QPCaps, Domain: p.domain, Owner: q,
-		SendCQ: config.SendCQ.(*cq).queue, RecvCQ: config.RecvCQ.(*cq).queue,
-	}
-	if config.SRQ != nil {
-		inner.SRQ = config.SRQ.(*srq).queue
-	}
-	d.lock()
-	defer d.unlock()
-	var err error
-	if q.inner, err = d.engine.NewQP(inner); err != nil {
+	config.Owner = q
+	d.Lock()
+	defer d.Unlock()
+	if q.inner, err = d.engine.NewQP(config); err != nil {
 		return nil, err
 	}
 	return q, nil
@@ -40,28 +33,28 @@ func (q *qp) Number() uint32 { return q.inner.Number() }
 
 // Attr implements device.QP.
 func (q *qp) Attr() rdma.QPAttr {
-	q.device.lock()
-	defer q.device.unlock()
-	return q.inner.Attr()
+	q.device.Lock()
+	defer q.device.Unlock()
+	return q.inner.InForce()
 }
 
 // Err implements device.QP.
 func (q *qp) Err() error {
-	q.device.lock()
-	defer q.device.unlock()
-	return q.inner.Err()
+	q.device.Lock()
+	defer q.device.Unlock()
+	return q.inner.Cause()
 }
 
 // Stats implements device.QP.
 func (q *qp) Stats() rdma.QPStats {
-	q.device.lock()
-	defer q.device.unlock()
+	q.device.Lock()
+	defer q.device.Unlock()
 	return q.inner.Stats(q.device.now())
 }
 
 // Modify implements device.QP.
 func (q *qp) Modify(attr rdma.QPAttr) error {
-	q.device.lock()
+	q.device.Lock()
 	defer q.device.sendAndUnlock()
 	return q.modifyLocked(attr)
 }
@@ -81,7 +74,7 @@ func (q *qp) modifyLocked(attr rdma.QPAttr) (err error) {
 		q.endConnectionLocked()
 		q.leaveLocked()
 	}
-	from := q.inner.Attr().State
+	from := q.inner.InForce().State
 	if err := q.inner.Modify(d.now(), attr, route); err != nil {
 		return err
 	}
@@ -115,26 +108,11 @@ func (q *qp) PostSendAll(wrs []rdma.SendWR) error {
 }
 
 func (q *qp) post(wrs []rdma.SendWR, whole bool) (int, error) {
-	for i := range wrs {
-		if wr := &wrs[i]; wr.AH != nil {
-			wr.AH = &wr.AH.(*ah).route
-		} else if b := wr.Bind; b != nil {
-			b.Window = b.Window.(*region).entry
-			if b.Region != nil {
-				b.Region = b.Region.(*region).entry
-			}
-		}
-	}
 	d, s := q.device, &q.device.sender
-	d.lock()
-	defer d.unlock()
-	if whole {
-		if _, err := q.inner.Admit(wrs); err != nil {
-			return 0, err
-		}
-	}
+	d.Lock()
+	defer d.Unlock()
 	now := d.now()
-	n, err := q.inner.PostSend(now, wrs)
+	n, err := q.inner.PostSend(now, wrs, whole)
 	if n == 0 {
 		return 0, err
 	}
@@ -151,8 +129,8 @@ func (q *qp) post(wrs []rdma.SendWR, whole bool) (int, error) {
 // Push implements device.Pusher.
 func (q *qp) Push() bool {
 	d := q.device
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	if d.sender.queued > 0 && !d.closed {
 		d.transmitLocked(d.now())
 		d.alertParkedLocked()
@@ -162,15 +140,19 @@ func (q *qp) Push() bool {
 
 // PostRecv implements device.QP.
 func (q *qp) PostRecv(wrs []rdma.RecvWR) (int, error) {
-	q.device.lock()
-	n, err := q.inner.PostRecv(wrs)
-	q.device.resumeAndUnlock(q.inner.Receives())
+	q.device.Lock()
+	n, err := q.inner.QueueReceives(wrs)
+	if q.inner.Starved() && q.inner.Replenish(q.device.now()) {
+		q.device.sendAndUnlock()
+	} else {
+		q.device.Unlock()
+	}
 	return n, err
 }
 
 // Close implements device.QP.
 func (q *qp) Close() error {
-	q.device.lock()
+	q.device.Lock()
 	defer q.device.sendAndUnlock()
 	q.sendLastAckLocked()
 	q.endConnectionLocked()

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/rdma/device"
 	"github.com/farwire/farwire/internal/roce/transport"
 	"github.com/farwire/farwire/internal/roce/udp"
 	"github.com/farwire/farwire/internal/roce/wire"
@@ -67,4 +68,13 @@ func (d *Device) resolve(path rdma.Path) (rdma.Path, transport.Route, error) {
 	}
 	path.Source, path.Peer = source, netip.AddrPortFrom(peer, cmp.Or(path.Peer.Port(), wire.Port))
 	return path, d.engine.NewRoute(source, path.Peer, path.TrafficClass, mtu), nil
+}
+
+// NewAH implements soft.Carrier.
+func (d *Device) NewAH(path rdma.Path) (device.AH, error) {
+	_, route, err := d.resolve(path)
+	if err != nil {
+		return nil, err
+	}
+	return &route, nil
 }

@@ -2,13 +2,13 @@ package roce
 
 import (
 	"context"
-	"runtime"
-	"slices"
-	"sync"
 	"time"
 
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/soft"
 )
+
+// This file is the carrier's part in the scheduler, as a soft.Worker.
 
 // roles says who drives the device. At most one waiter spins, and at most one
 // goroutine parks on the socket. Other waiters sleep until their CQ wakes them.
@@ -16,8 +16,6 @@ type roles struct {
 	spinning    bool
 	parked      bool
 	parkedUntil rdma.Time
-	sleepers    int // waiters that rely on another goroutine to drive
-	armed       int // CQs that do
 	yielders    int // callers of Poll that are letting another thread run
 
 	// expecting is set when a polling program has just answered a message, and so
@@ -69,11 +67,11 @@ func (d *Device) driveLocked() (yield bool) {
 
 // yieldLocked lets other threads run, without the lock.
 func (d *Device) yieldLocked() {
-	d.unlock()
+	d.Unlock()
 	before := d.now()
 	d.conn.Yield()
 	crowded := d.now().Sub(before) > slowYield
-	d.lock()
+	d.Lock()
 	d.roles.crowded = crowded
 }
 
@@ -99,75 +97,86 @@ func (d *Device) parkLocked() {
 		}
 	}
 	r.parked, r.steps = true, 0
-	d.unlock()
+	d.Unlock()
 	d.conn.Park(timeout)
-	d.lock()
+	d.Lock()
 	r.parked = false
 }
 
-// Poll implements device.CQ.
-func (c *cq) Poll(out []rdma.Completion) (int, error) {
-	d := c.device
-	d.lock()
+// Step implements soft.Worker.
+func (d *Device) Step(cq *soft.CQ, _ bool) {
 	d.roles.polled = true
-	if !c.queue.Ready() && !d.closed {
-		if d.driveLocked() || d.contenders.Load() > 0 && !c.queue.Ready() {
-			d.roles.yielders++
-			d.yieldLocked()
-			d.roles.yielders--
-		}
+	if !cq.Ready() && !d.closed && (d.driveLocked() || d.Contended() && !cq.Ready()) {
+		d.roles.yielders++
+		d.yieldLocked()
+		d.roles.yielders--
 	}
-	n, err := c.queue.Poll(out)
-	d.unlock()
-	return n, err
 }
 
-// Wait implements device.CQ.
-func (c *cq) Wait(ctx context.Context, out []rdma.Completion) (int, error) {
-	d, r := c.device, &c.device.roles
-	d.lock()
-	defer d.unlock()
+// Spin implements soft.Worker.
+func (d *Device) Spin(ctx context.Context, cq *soft.CQ, again bool) {
+	r := &d.roles
 	r.polled = true
-	for looked := false; !c.queue.Ready(); looked = true {
-		if err := ctx.Err(); err != nil {
-			d.handOverLocked()
-			return 0, err
-		}
-		// Parking looks at the socket too, so a waiter that never spins goes straight there.
-		if !r.spinning && (looked || d.spin > 0 || r.parked || r.sleepers > 0) {
-			c.spinLocked(ctx)
-		}
-		switch {
-		case c.queue.Ready() || ctx.Err() != nil:
-		case r.parked || r.spinning || r.sleepers > 0:
-			c.sleepLocked(ctx)
-		default:
-			c.watch(ctx)
-			c.parked = true
-			d.parkLocked()
-			c.parked = false
-		}
+	// Parking looks at the socket too, so a waiter that never spins goes straight there.
+	if !cq.Ready() && !r.spinning && (again || d.spin > 0 || !d.CanPark()) && ctx.Err() == nil {
+		r.spinning = true
+		d.spinLocked(ctx, cq)
+		r.spinning = false
 	}
-	n, err := c.queue.Poll(out)
-	if c.queue.Ready() {
-		c.wakeLocked()
+}
+
+// CanPark implements soft.Worker.
+func (d *Device) CanPark() bool { return !d.roles.parked && !d.roles.spinning && !d.HasSleepers() }
+
+// Park implements soft.Worker.
+func (d *Device) Park(context.Context, *soft.CQ) bool {
+	d.parkLocked()
+	return true
+}
+
+// Unpark implements soft.Worker.
+func (d *Device) Unpark() bool {
+	r := &d.roles
+	asleep := r.parked && r.parkedUntil != 0
+	if asleep {
+		r.parkedUntil = 0
+		d.conn.Wake()
+	}
+	return asleep
+}
+
+// Interrupt implements soft.Worker.
+func (d *Device) Interrupt() { d.conn.Wake() }
+
+// Rest implements soft.Worker.
+func (d *Device) Rest(_ *soft.CQ, armed bool) {
+	switch {
+	case d.closed:
+	case armed:
+		d.roles.evidence = 0
+		d.transmitLocked(d.now())
+		d.alertParkedLocked()
+	case !d.roles.spinning:
+		d.engine.ReleaseAcks()
+		d.transmitLocked(d.now())
+		d.alertParkedLocked()
 	}
 	d.handOverLocked()
-	return n, err
 }
+
+// Depart implements soft.Worker.
+func (d *Device) Depart() { d.handOverLocked() }
 
 // spinLocked steps the device once, and goes on until the CQ is ready or nothing
 // has moved for the spin time.
-func (c *cq) spinLocked(ctx context.Context) {
-	d, r := c.device, &c.device.roles
-	r.spinning = true
-	defer func() { r.spinning = false }()
+func (d *Device) spinLocked(ctx context.Context, cq *soft.CQ) {
+	r := &d.roles
 	for start := rdma.Time(0); ; {
 		yield := d.driveLocked()
 		if start == 0 {
 			start = r.drivenAt
 		}
-		if c.queue.Ready() || r.drivenAt.Sub(max(start, r.movedAt)) >= d.spin || ctx.Err() != nil {
+		if cq.Ready() || r.drivenAt.Sub(max(start, r.movedAt)) >= d.spin || ctx.Err() != nil {
 			return
 		}
 		if yield {
@@ -175,72 +184,11 @@ func (c *cq) spinLocked(ctx context.Context) {
 		}
 		// Other goroutines may need the lock, or this goroutine's processor. Being crowded
 		// is no reason: Gosched wakes a thread, which keeps both ends crowded.
-		if r.drivenAt.Sub(max(start, r.movedAt)) > yieldAfter || d.contenders.Load() > 0 {
-			d.unlock()
-			runtime.Gosched()
-			d.lock()
+		if r.drivenAt.Sub(max(start, r.movedAt)) > yieldAfter || d.Contended() {
+			d.Gosched()
 		}
-		if c.queue.Ready() {
+		if cq.Ready() {
 			return
 		}
-	}
-}
-
-// sleepLocked waits, without the lock, until the CQ may be ready or ctx ends.
-func (c *cq) sleepLocked(ctx context.Context) {
-	d := c.device
-	wake := wakeChannels.Get().(chan struct{})
-	c.sleepers = append(c.sleepers, wake)
-	d.roles.sleepers++
-	if !d.roles.spinning {
-		d.engine.ReleaseAcks()
-		d.transmitLocked(d.now())
-	}
-	d.handOverLocked()
-	d.unlock()
-	select {
-	case <-wake:
-	case <-ctx.Done():
-	}
-	d.lock()
-	if i := slices.Index(c.sleepers, wake); i >= 0 {
-		c.sleepers = slices.Delete(c.sleepers, i, i+1)
-		d.roles.sleepers--
-	} else if len(wake) > 0 {
-		<-wake
-	}
-	wakeChannels.Put(wake)
-}
-
-var wakeChannels = sync.Pool{New: func() any { return make(chan struct{}, 1) }}
-
-// wakeLocked tells a waiter that the CQ is ready. A sleeper stops counting as
-// one at once, so that the background goroutine can stand by.
-func (c *cq) wakeLocked() {
-	r := &c.device.roles
-	if c.parked && r.parked && r.parkedUntil != 0 {
-		r.parkedUntil = 0
-		c.device.conn.Wake()
-	}
-	if last := len(c.sleepers) - 1; last >= 0 {
-		c.sleepers[last] <- struct{}{}
-		c.sleepers = c.sleepers[:last]
-		r.sleepers--
-	}
-}
-
-// watch has the end of ctx interrupt a park. Registering allocates, so it is
-// kept for the next Wait with the same context.
-func (c *cq) watch(ctx context.Context) {
-	if done := ctx.Done(); done != c.watched {
-		c.unwatch()
-		c.watched, c.stopWatching = done, context.AfterFunc(ctx, c.device.conn.Wake)
-	}
-}
-
-func (c *cq) unwatch() {
-	if c.stopWatching != nil {
-		c.stopWatching()
-		c.watched, c.stopWatching = nil, nil
 	}
 }

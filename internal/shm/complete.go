@@ -3,11 +3,13 @@
 package shm
 
 import (
-	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/soft/core"
+	"github.com/farwire/farwire/internal/soft/memory"
 )
 
 const (
@@ -36,7 +38,7 @@ func (qp *queuePair) answered(f *flight, a answer, payload []byte) {
 	if a.rights != 0 {
 		qp.permits.add(f.key, a)
 	}
-	if qp.caps.Type == rdma.UC { // the request completed when it was sent
+	if qp.Type == rdma.UC { // the request completed when it was sent
 		qp.schedule()
 		return
 	}
@@ -44,18 +46,19 @@ func (qp *queuePair) answered(f *flight, a answer, payload []byte) {
 		qp.refused(a)
 		return
 	}
-	r := qp.requests.At(f.index)
-	if r.op > rdma.OpRead {
-		payload = payload[:r.length]
+	r := qp.Sends.At(f.index)
+	if r.Op > rdma.OpRead {
+		payload = payload[:r.Length]
 	}
-	if r.op.AwaitsResponse() && !r.buffers.Write(payload, int(f.offset)) {
-		qp.failRequest(rdma.StatusLocalProtection, errLocalRevoked)
+	if r.Op.AwaitsResponse() && !r.Local.Write(payload, int(f.offset)) {
+		qp.FailOldest(rdma.StatusLocalProtection, memory.ErrRevoked)
 		return
 	}
-	if r.placed || f.offset+f.size >= r.length {
-		if r.done = true; r.placed {
+	placed := r.Marks&flagPlaced != 0
+	if placed || f.offset+f.size >= r.Length {
+		if r.Done = true; placed {
 			qp.notices, qp.credits = qp.notices-1, int(a.value)
-		} else if takesReceive(r.op) {
+		} else if takesReceive(r.Op) {
 			qp.credits--
 		}
 		qp.refusals, qp.notReady, qp.absentSince = 0, 0, 0
@@ -64,16 +67,8 @@ func (qp *queuePair) answered(f *flight, a answer, payload []byte) {
 	qp.schedule()
 }
 
-var refusals = map[verdict]struct {
-	status rdma.Status
-	why    string
-}{
-	verdictInvalid:    {rdma.StatusRemoteInvalid, "the message is longer than its receive buffer, an atomic is misaligned, or a key cannot be invalidated"},
-	verdictAccess:     {rdma.StatusRemoteAccess, "the key, the range or the rights are wrong"},
-	verdictFault:      {rdma.StatusRemoteOperation, "its receive buffer is faulty or its CQ has overflowed"},
-	verdictNotDurable: {rdma.StatusRemoteOperation, "it could not make the range durable"},
-	verdictMismatch:   {rdma.StatusMismatch, "the range has another hash"},
-}
+// verdicts are how a frame's answer says each of the core's reasons.
+var verdicts = [...]verdict{core.Fault: verdictFault, core.Invalid: verdictInvalid, core.Denied: verdictAccess, core.Mismatch: verdictMismatch}
 
 // refused handles a refusal, which is always of the oldest request that is not done.
 func (qp *queuePair) refused(a answer) {
@@ -82,12 +77,11 @@ func (qp *queuePair) refused(a answer) {
 	switch a.verdict {
 	case verdictNoReceive:
 		delay := min(time.Duration(a.value)*time.Microsecond, rdma.MaxRNRDelay)
-		if qp.attr.RNRRetries == rdma.MaxRetries {
+		if qp.Attrs.RNRRetries == rdma.MaxRetries {
 			// The peer says when it has a receive. This only checks that it is still there.
 			delay = max(delay, backOff)
-		} else if qp.notReady++; qp.notReady > qp.attr.RNRRetries {
-			qp.failRequest(rdma.StatusRNRRetryExceeded, fmt.Errorf("%s had no receive buffer posted, after %d retries %v apart",
-				qp.peerName(), qp.attr.RNRRetries, delay))
+		} else if qp.notReady++; qp.notReady > qp.Attrs.RNRRetries {
+			qp.FailNotReady(qp.Sends.Head(), qp.peerName(), delay)
 			return
 		}
 		qp.absentSince = 0
@@ -107,21 +101,23 @@ func (qp *queuePair) refused(a answer) {
 		} else {
 			qp.giveUp(qp.unanswered("expects another PSN"))
 		}
+	case verdictNotDurable:
+		a.verdict = verdictFault
+		fallthrough
 	default:
-		refusal, known := refusals[a.verdict]
-		if !known {
-			refusal.status, refusal.why = rdma.StatusBadResponse, "its answer makes no sense"
+		if reason := slices.Index(verdicts[:], a.verdict); reason >= 0 {
+			qp.FailRefused(qp.Sends.Head(), core.Reason(reason), qp.peerName(), "")
+		} else {
+			qp.FailOldest(rdma.StatusBadResponse, fmt.Errorf("%s gave an answer that makes no sense", qp.peerName()))
 		}
-		qp.failRequest(refusal.status, errors.New(refusal.why))
 	}
 }
 
 // rewind has the oldest request sent again at a later time. The peer refuses every
 // frame that followed it as out of order.
 func (qp *queuePair) rewind(when rdma.Time) {
-	qp.begun = max(qp.begun, qp.next)
 	qp.forgetFlights()
-	qp.next, qp.sendPSN = qp.completed, qp.requests.At(qp.completed).psn
+	qp.next, qp.sendPSN = qp.Sends.Head(), uint32(qp.Sends.Front().Start)
 	qp.refusals++
 	qp.retryAt = when
 	qp.device.watch(qp)
@@ -131,7 +127,7 @@ func (qp *queuePair) rewind(when rdma.Time) {
 func (qp *queuePair) forgetFlights() {
 	qp.epoch++
 	qp.offset, qp.inFlight, qp.notices, qp.credits = 0, 0, 0, 0
-	qp.afterRead, qp.afterMessage, qp.blockedOn, qp.retryAt = 0, 0, nil, 0
+	qp.afterMessage, qp.blockedOn, qp.retryAt = 0, nil, 0
 }
 
 // invited retries early, which uses up none of the QP's RNR retries.
@@ -148,7 +144,7 @@ func (qp *queuePair) resume() {
 }
 
 // patience is how long the QP waits for a peer that makes no progress.
-func (qp *queuePair) patience() time.Duration { return qp.attr.Patience(defaultTimeout) }
+func (qp *queuePair) patience() time.Duration { return qp.Attrs.Patience(defaultTimeout) }
 
 // checkTime acts on the QP's deadlines. It returns whether the QP still waits, and
 // when to look again.
@@ -169,7 +165,7 @@ func (qp *queuePair) checkTime(now rdma.Time) (rdma.Time, bool) {
 		qp.mark, qp.stalledSince = mark, now
 	}
 	patience := qp.patience()
-	if qp.caps.Type == rdma.RC && qp.attr.WaitsWhileStopped() {
+	if qp.Type == rdma.RC && qp.Attrs.WaitsWhileStopped() {
 		patience = rdma.Forever // no path can break, so a peer that keeps its link is alive
 	}
 	if deadline := qp.stalledSince.Add(patience); now < deadline {
@@ -182,24 +178,27 @@ func (qp *queuePair) checkTime(now rdma.Time) (rdma.Time, bool) {
 }
 
 func (qp *queuePair) peerName() string {
-	return fmt.Sprintf("QP %#x of the shm device at %v", qp.attr.PeerQPN, qp.attr.Path.Peer)
+	return fmt.Sprintf("QP %#x of the shm device at %v", qp.Attrs.PeerQPN, qp.Attrs.Path.Peer)
 }
 
 func (qp *queuePair) unanswered(what string) error {
-	return rdma.Errorf(rdma.ErrUnreachable, "%s %s (gave up after %d retries, in %v)", qp.peerName(), what, qp.attr.Retries, qp.patience())
+	return rdma.Errorf(rdma.ErrUnreachable, "%s %s (gave up after %d retries, in %v)", qp.peerName(), what, qp.Attrs.Retries, qp.patience())
 }
 
 // giveUp ends a request that cannot reach its peer. Only RC calls that a failure.
 func (qp *queuePair) giveUp(err error) {
-	if qp.caps.Type == rdma.RC {
-		qp.failRequest(rdma.StatusRetryExceeded, err)
+	if qp.Type == rdma.RC {
+		qp.FailOldest(rdma.StatusRetryExceeded, err)
 		return
 	}
 	qp.forgetFlights()
 	qp.permits = permits{}
-	if qp.canTransmit() {
+	if !qp.canTransmit() {
+		return
+	}
+	if r := qp.current(); r != nil {
 		qp.device.counts.dropped++
-		qp.requests.At(qp.next).done = true
+		r.Done = true
 		qp.next, qp.sendPSN = qp.next+1, qp.sendPSN+1
 		qp.completeSends()
 	}
@@ -207,60 +206,13 @@ func (qp *queuePair) giveUp(err error) {
 
 // completeSends reports the requests that are done, in order.
 func (qp *queuePair) completeSends() {
-	for qp.completed < qp.next {
-		r := qp.requests.At(qp.completed)
-		if !r.done {
-			return
-		}
-		if qp.completed++; r.flags&rdma.Unsignaled != 0 {
-			qp.slots.Skip()
-		} else if !qp.report(r, rdma.StatusSuccess, nil) {
-			qp.fail(rdma.EventQPFatal, qp.sendCQ.queue.Err())
-			return
-		}
-		qp.observeEnd(qp.completed-1, rdma.StatusSuccess)
-	}
-	if qp.draining && qp.completed >= qp.begun {
-		qp.draining = false
-		qp.event(rdma.EventSendQueueDrained, nil)
+	for qp.Sends.Head() < qp.next && qp.Sends.Front().Done {
+		qp.CompleteSend()
 	}
 }
 
-// report returns false if the CQ has overflowed.
-func (qp *queuePair) report(r *request, status rdma.Status, err error) bool {
-	c := qp.slots.Complete(qp.sendCQ.queue, err != nil)
-	if c == nil {
-		return false
-	}
-	c.ID, c.Op, c.QPN, c.Length, c.Status, c.Err = r.id, r.op, qp.number, r.length, status, err
-	r.reported = true
-	return true
-}
-
-// failRequest fails the oldest request, and with it the QP or, if that is not
-// reliable, its send queue.
-func (qp *queuePair) failRequest(status rdma.Status, cause error) {
-	r := qp.requests.At(qp.completed)
-	qp.completed++
-	err := fmt.Errorf("%v failed: %v: %w", r.op, status, cause)
-	qp.report(r, status, err)
-	qp.observeEnd(qp.completed-1, status)
-	if qp.caps.Type == rdma.RC {
-		qp.fail(rdma.EventQPFailed, err)
-		return
-	}
-	qp.attr.State, qp.flushed = rdma.StateSQE, flushError(err)
-	qp.flushSends()
-}
-
-func flushError(cause error) error { return fmt.Errorf("flushed: %w", cause) }
-
-func (qp *queuePair) flushSends() {
+// SendsFlushed implements core.Carrier.
+func (qp *queuePair) SendsFlushed() {
 	qp.forgetFlights()
-	qp.permits, qp.draining = permits{}, false
-	for ; qp.completed < qp.requests.Tail(); qp.completed++ {
-		qp.report(qp.requests.At(qp.completed), rdma.StatusFlushed, qp.flushed)
-		qp.observeEnd(qp.completed, rdma.StatusFlushed)
-	}
-	qp.next = qp.completed
+	qp.permits, qp.next = permits{}, qp.Sends.Tail()
 }

@@ -72,8 +72,8 @@ func (d *Device) linkSoon(port uint16) {
 	}
 	d.linksDue[port] = true
 	time.AfterFunc(wait, func() {
-		d.lock()
-		defer d.unlock()
+		d.Lock()
+		defer d.Unlock()
 		delete(d.linksDue, port)
 		// Any other failure is left for the first request to report.
 		if _, err := d.linkTo(port); errors.Is(err, errNoDevice) {
@@ -84,8 +84,8 @@ func (d *Device) linkSoon(port uint16) {
 
 // greet starts the life of a connection that another device made.
 func (d *Device) greet(s *socket) {
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	err := d.users.check(s)
 	if err != nil {
 		_ = s.send(message{kind: messageRefuse}, noFile) // a courtesy
@@ -107,8 +107,8 @@ func (d *Device) greet(s *socket) {
 
 func (d *Device) admit(s *socket) *link {
 	port, memory, err := d.readHello(s)
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	delete(d.greeting, s)
 	switch {
 	case d.closed, hasHungUp(err): // a peer that only checks who has the port says nothing
@@ -171,7 +171,7 @@ func (l *link) listen() {
 			d.serve()
 			continue
 		}
-		d.lock()
+		d.Lock()
 		if !l.released {
 			if err == nil {
 				err = l.handleMessage(m, fd)
@@ -181,7 +181,7 @@ func (l *link) listen() {
 			}
 		}
 		released := l.released
-		d.unlock()
+		d.Unlock()
 		closeFile(fd)
 		if released {
 			return

@@ -4,7 +4,6 @@ package shm
 
 import (
 	"context"
-	crand "crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -15,11 +14,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/farwire/farwire/internal/estats"
-	"github.com/farwire/farwire/internal/host/pages"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/rdma/device"
-	"github.com/farwire/farwire/internal/soft/memory"
+	"github.com/farwire/farwire/internal/soft"
+	"github.com/farwire/farwire/internal/soft/core"
 )
 
 const maxMTU = 4096
@@ -28,7 +26,7 @@ var limits = rdma.Limits{
 	MaxQPs: 1 << 16, MaxCQs: 1 << 16, MaxMRs: 1 << 18, MaxPDs: 1 << 16, MaxSRQs: 1 << 16, MaxMWs: 1 << 18, MaxAHs: 1 << 18,
 	MaxSends: 1 << 15, MaxRecvs: 1 << 15, MaxCQEntries: 1 << 22,
 	MaxSendSpans: 32, MaxRecvSpans: 32, MaxInline: 1024,
-	MaxReads: 128, MaxMTU: maxMTU, MaxMessage: 1 << 31, MaxRegion: 1 << 40,
+	MaxReads: 128, MaxMTU: maxMTU, MaxMessage: core.MaxMessage, MaxRegion: 1 << 40,
 	UC: true, UD: true, Atomics: true, Flush: true, Verify: true,
 }
 
@@ -51,25 +49,23 @@ type Device struct {
 	users   users
 	spin    time.Duration
 	logger  *slog.Logger
-	monitor *estats.Monitor
-	onEvent func(rdma.Event)
 	workers sync.WaitGroup
 	life    context.Context // ends with the device
 	end     context.CancelFunc
 
-	driver // holds the lock, which guards all that follows
+	soft.Driver // holds the lock, which guards all that follows
 
+	driver
+	host      core.Host
 	alarm     alarm
 	closed    bool
-	random    *rand.Rand
-	keys      *memory.Table
 	links     []*link
 	linksTo   map[uint16]*link     // the link that new traffic takes, by the peer's port
 	linksDue  map[uint16]bool      // see linkSoon
 	greeting  map[*socket]struct{} // accepted, and yet to say hello
 	qps       map[uint32]*queuePair
 	lastQPN   uint32
-	lastID    uint64 // of domains, regions and exchanges
+	lastID    uint64 // of regions and exchanges
 	listeners map[listenerKey]*listener
 	exchanges map[uint64]*exchange
 	counts    counts
@@ -83,7 +79,10 @@ type counts struct {
 }
 
 // Open opens a device on a free port.
-func Open(config device.Config) (device.Device, error) {
+func Open(config device.Config) (device.Device, error) { return soft.Open(config, Attach) }
+
+// Attach is a soft.Attach.
+func Attach(objects *soft.Device, config device.Config) (soft.Carrier, error) {
 	if config.KeyFile != "" {
 		return nil, rdma.Errorf(errors.ErrUnsupported, "the shm device cannot encrypt shared memory; open it without a key file, or use another device")
 	}
@@ -94,16 +93,15 @@ func Open(config device.Config) (device.Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	var seed [32]byte
-	crand.Read(seed[:])
-	random := rand.New(rand.NewChaCha8(seed))
+	random := rand.New(rand.NewChaCha8(soft.RandomSeed()))
 	d := &Device{
-		users: admitted, spin: config.Spin, logger: config.Logger, monitor: config.Monitor, onEvent: config.OnEvent,
-		random: random, keys: memory.NewTable(random), lastQPN: random.Uint32(),
+		users: admitted, spin: config.Spin, logger: config.Logger, lastQPN: random.Uint32(),
 		linksTo: map[uint16]*link{}, linksDue: map[uint16]bool{}, greeting: map[*socket]struct{}{}, qps: map[uint32]*queuePair{},
 		listeners: map[listenerKey]*listener{}, exchanges: map[uint64]*exchange{},
 	}
-	d.keys.Probe = pages.Probe
+	d.Join(objects, d)
+	d.PollsLast = true
+	d.host = core.Host{Keys: d.Keys, Limits: &limits, Random: random, Monitor: config.Monitor, OnEvent: config.OnEvent, Gate: d}
 	if d.socket, d.port, err = claimPort(spaceDevice, 0); err != nil {
 		return nil, err
 	}
@@ -130,9 +128,9 @@ func (d *Device) Info() device.Info {
 
 // Counters returns the counts that docs/reference/metrics.md lists.
 func (d *Device) Counters() map[string]uint64 {
-	d.lock()
+	d.Lock()
 	c := d.counts
-	d.unlock()
+	d.Unlock()
 	return map[string]uint64{
 		"frames_sent": c.framesSent, "frames_received": c.framesReceived, "direct_operations": c.directOps,
 		"doorbells": c.doorbells, "receiver_not_ready": c.notReady, "dropped": c.dropped,
@@ -157,6 +155,20 @@ func (d *Device) Route(path rdma.Path) (rdma.Path, int, error) {
 	}
 	return path, maxMTU, nil
 }
+
+// addressHandle is the port of a device.
+type addressHandle uint16
+
+// NewAH implements soft.Carrier.
+func (d *Device) NewAH(path rdma.Path) (device.AH, error) {
+	if !path.Peer.Addr().IsValid() {
+		return nil, rdma.Errorf(rdma.ErrInvalid, "Path.Peer is empty; an address handle needs the peer's address")
+	}
+	path, _, err := d.Route(path)
+	return addressHandle(path.Peer.Port()), err
+}
+
+func (addressHandle) Close() error { return nil }
 
 func isAnyHost(host netip.Addr) bool { return !host.IsValid() || host.IsUnspecified() }
 
@@ -187,7 +199,7 @@ func checkLocal(host netip.Addr, kind error) error {
 
 // Close ends every link and waits for the device's goroutines.
 func (d *Device) Close() error {
-	d.lock()
+	d.Lock()
 	d.closed = true
 	for _, x := range d.exchanges {
 		x.finish(errDeviceClosed)
@@ -201,8 +213,7 @@ func (d *Device) Close() error {
 	d.links = nil
 	d.timer.Stop()
 	d.end()
-	d.alarm.forget()
-	d.unlock()
+	d.Unlock()
 	err := errors.Join(d.socket.Close(), d.alarm.file.Close())
 	d.workers.Wait()
 	return err

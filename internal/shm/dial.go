@@ -66,7 +66,7 @@ func (x *exchange) finish(err error) {
 func (x *exchange) wait(ctx context.Context) error {
 	d := x.link.device
 	d.rest()
-	d.unlock()
+	d.Unlock()
 	var err error
 	select {
 	case <-x.done:
@@ -75,7 +75,7 @@ func (x *exchange) wait(ctx context.Context) error {
 	case <-x.timer.C:
 		err = rdma.Errorf(rdma.ErrUnreachable, "process %d has not answered; it may be stopped, or not accepting", x.link.socket.peer.Pid)
 	}
-	d.lock()
+	d.Lock()
 	x.finish(err)
 	return x.err
 }
@@ -171,8 +171,8 @@ func (d *Device) receiveUntil(ctx context.Context, s *socket) (message, error) {
 }
 
 func (d *Device) request(ctx context.Context, addr device.Addr, qp *queuePair, private []byte) (*exchange, error) {
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	o := offer{private: private, terms: terms{Service: rdma.UD, MTU: maxMTU}}
 	if qp != nil {
 		if err := qp.checkUnconnected(); err != nil {

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/soft/core"
 	"github.com/farwire/farwire/internal/soft/memory"
 )
 
@@ -92,104 +93,93 @@ func (p *permits) find(l *link, key uint32) *permit {
 	return p.last
 }
 
-// rightFor returns the right that an operation needs, or zero if it is not one-sided.
-func rightFor(op rdma.Op) rdma.Access {
-	switch {
-	case op.IsWrite():
-		return rdma.RemoteWrite
-	case op == rdma.OpRead:
-		return rdma.RemoteRead
-	case op.IsAtomic():
-		return rdma.RemoteAtomic
-	}
-	return 0
-}
-
 // target returns the peer's memory that r names, or nil if r must go as frames.
 // That includes every faulty request, which the owner has to hear of.
-func (p *permit) target(l *link, r *request) []byte {
+func (p *permit) target(l *link, r *core.Request) []byte {
 	if p.mapping == nil {
 		if p.mapping = l.mappings[p.region]; p.mapping == nil {
 			return nil
 		}
 	}
-	data, need := p.mapping.data, rightFor(r.op)
+	data, need := p.mapping.data, core.RightFor(r.Op)
 	size := uint64(len(data))
 	if p.rights&need == 0 || need != rdma.RemoteRead && !p.mapping.writable ||
-		r.addr > size || uint64(r.length) > size-r.addr || r.op.IsAtomic() && r.addr%8 != 0 {
+		r.RAddr > size || uint64(r.Length) > size-r.RAddr || r.Op.IsAtomic() && r.RAddr%8 != 0 {
 		return nil
 	}
-	return data[r.addr : r.addr+uint64(r.length)]
+	return data[r.RAddr : r.RAddr+uint64(r.Length)]
 }
 
 // mayOvertake reports whether r can take effect ahead of the frames in flight.
 // A Write can, if those only announce earlier Writes and are sure of a receive.
-func (qp *queuePair) mayOvertake(r *request) bool {
-	return qp.inFlight == 0 || r.op.IsWrite() && qp.inFlight == qp.notices && qp.notices <= qp.credits
+func (qp *queuePair) mayOvertake(r *core.Request) bool {
+	return qp.inFlight == 0 || r.Op.IsWrite() && qp.inFlight == qp.notices && qp.notices <= qp.credits
 }
 
 // stepDirect copies a piece of r, if it can or soon could.
-func (qp *queuePair) stepDirect(l *link, r *request) step {
-	p := qp.permits.find(l, r.key)
-	r.wantsPermit = p == nil
-	small := r.length <= smallTransfer
+func (qp *queuePair) stepDirect(l *link, r *core.Request) step {
+	p := qp.permits.find(l, r.RKey)
+	if r.Marks = 0; p == nil {
+		r.Marks = flagWantPermit
+	}
+	small := r.Length <= smallTransfer
 	var target []byte
-	if p != nil && (!small || r.op != rdma.OpWriteImm) {
+	if p != nil && (!small || r.Op != rdma.OpWriteImm) {
 		target = p.target(l, r)
 	}
 	switch {
 	case target == nil:
-		r.copied = 0
+		r.Moved = 0
 		return stepByFrames
 	case qp.mayOvertake(r):
-	case small && qp.completed < qp.afterMessage:
+	case small && qp.Sends.Head() < qp.afterMessage:
 		return stepByFrames
 	default:
 		return stepWait
 	}
 	l.publish()
-	l.out.copying.Store(qp.attr.PeerQPN)
+	l.out.copying.Store(qp.Attrs.PeerQPN)
 	raceSync()
 	valid := l.out.generation.Load() == qp.permits.generation
-	intact := !valid || r.copyPiece(target)
+	intact := !valid || copyPiece(r, target)
 	raceSync()
 	l.out.copying.Store(0)
 	switch {
 	case !intact:
-		r.err = errLocalRevoked
-	case r.copied == r.length:
+		r.FailRevoked()
+	case r.Moved == r.Length:
 		qp.device.counts.directOps++
-		if r.placed = true; r.op != rdma.OpWriteImm {
-			r.done = true
+		if r.Marks = flagPlaced; r.Op != rdma.OpWriteImm {
+			r.Done = true
 			qp.next++
 		}
 	}
-	qp.spent += min(int(r.length), directPiece)
+	qp.spent += min(int(r.Length), directPiece)
 	return stepMore
 }
 
 // copyPiece returns false if the request's own memory has been deregistered.
-func (r *request) copyPiece(target []byte) bool {
-	from := int(r.copied)
+func copyPiece(r *core.Request, target []byte) bool {
+	from := int(r.Moved)
 	piece := target[from:min(from+directPiece, len(target))]
 	var ok bool
 	switch {
-	case r.op.IsAtomic():
+	case r.Op.IsAtomic():
 		var old [8]byte
-		binary.NativeEndian.PutUint64(old[:], memory.Atomic(target, r.op, r.swapAdd, r.compare))
-		ok = r.buffers.Write(old[:], 0)
-	case r.op == rdma.OpRead:
-		ok = r.buffers.Write(piece, from)
+		binary.NativeEndian.PutUint64(old[:], memory.Atomic(target, r.Op, r.SwapAdd, r.Compare))
+		ok = r.Local.Write(old[:], 0)
+	case r.Op == rdma.OpRead:
+		ok = r.Local.Write(piece, from)
 	case from+len(piece) < len(target):
-		ok = r.read(piece, from)
+		ok = r.Read(piece, from)
 	default:
 		var last [8]byte
 		body := max(len(piece)-len(last), 0)
 		tail := last[:len(piece)-body]
-		if ok = r.read(tail, from+body) && r.read(piece[:body], from); ok {
+		if ok = r.Read(tail, from+body) && r.Read(piece[:body], from); ok {
 			memory.PlaceLast(piece[body:], tail)
 		}
 	}
-	r.copied += uint32(len(piece))
+	r.Moved += uint32(len(piece))
 	return ok
 }

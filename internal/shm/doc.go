@@ -1,4 +1,4 @@
-// Package shm is the device for processes of one Linux host.
+// Package shm is the software device's carrier between processes of one Linux host.
 //
 // Two devices that talk share one link: a socket, which carries descriptors and
 // wake-ups and reports death, and a lane of shared memory each way. A lane is a
@@ -13,7 +13,7 @@
 // A peer can change shared memory at any moment. Each value is read from it once,
 // and checked before use. Payloads are only ever copied.
 //
-// One lock guards a device. Whoever polls does the device's work; when nobody
+// One lock guards the carrier. Whoever polls does the device's work; when nobody
 // does, each link's goroutine takes over (drive.go). Methods that do not belong
 // to an interface of package device, or start a goroutine's life, need the lock.
 package shm

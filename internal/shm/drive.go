@@ -4,8 +4,6 @@ package shm
 
 import (
 	"runtime"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -32,16 +30,11 @@ const (
 // and peers make no system calls. Otherwise peers ring doorbells, and the links'
 // goroutines answer. An idle device has no timer.
 type driver struct {
-	mu      sync.Mutex
-	wanting atomic.Int32 // goroutines that wait for mu; spinners give way to them
-
 	polled      bool // peers have been told to ring no doorbells
 	polls       uint64
 	pollsSeen   uint64 // at the last tick, or when polled was cleared
 	spinners    int    // waiters that poll; more than maxSpinners would only fight for the lock
 	maxSpinners int
-	parked      int    // waiters that sleep
-	woke        bool   // one of them has been woken, and needs a processor
 	sharingCore bool   // with a peer, it seems, so that spinning only holds it up
 	helping     bool   // a goroutine is finishing work that its starter left
 	served      uint64 // frames that needed this device but woke no waiter
@@ -56,19 +49,6 @@ type driver struct {
 	period  time.Duration
 }
 
-func (d *driver) lock() {
-	if !d.mu.TryLock() {
-		d.wanting.Add(1)
-		d.mu.Lock()
-		d.wanting.Add(-1)
-	}
-}
-
-func (d *driver) unlock() { d.mu.Unlock() }
-
-// lockIfFree is for spinners, which would otherwise starve everyone else.
-func (d *driver) lockIfFree() bool { return d.wanting.Load() == 0 && d.mu.TryLock() }
-
 func (d *driver) now() rdma.Time { return rdma.Time(time.Since(d.start)) }
 
 func (d *Device) startDriver() {
@@ -77,6 +57,15 @@ func (d *Device) startDriver() {
 	d.timer = time.AfterFunc(time.Hour, d.tick)
 	d.timer.Stop()
 }
+
+// Enter implements core.Gate. Nothing that comes through it needs the time.
+func (d *Device) Enter() rdma.Time {
+	d.Lock()
+	return 0
+}
+
+// Leave implements core.Gate.
+func (d *Device) Leave() { d.Unlock() }
 
 // progress visits each link, then gives each runnable QP a turn.
 func (d *Device) progress(thorough bool) {
@@ -169,8 +158,8 @@ func (d *Device) help(linger time.Duration) {
 	}
 	d.helping = true
 	d.workers.Go(func() {
-		d.lock()
-		defer d.unlock()
+		d.Lock()
+		defer d.Unlock()
 		if polls := d.polls; linger > 0 {
 			d.spinFor(linger, func() bool { return d.closed || d.polls != polls }, &d.served)
 		}
@@ -179,17 +168,15 @@ func (d *Device) help(linger time.Duration) {
 			if d.progress(true); !d.hasWork() {
 				break
 			}
-			d.unlock()
-			runtime.Gosched()
-			d.lock()
+			d.Gosched()
 		}
 		d.helping = false
 	})
 }
 
 func (d *Device) serve() {
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	d.answerDoorbell()
 }
 
@@ -214,7 +201,7 @@ func (d *Device) spinFor(limit time.Duration, done func() bool, activity *uint64
 	var began, yielded rdma.Time
 	seen, served := *activity, d.served
 	for i := 1; !done(); i++ {
-		mustYield, peersTurn := d.woke, d.sharingCore
+		mustYield, peersTurn := d.Woke, d.sharingCore
 		if i%pollsPerClock == 0 || peersTurn {
 			switch now := d.now(); {
 			case began == 0 || *activity != seen:
@@ -227,26 +214,15 @@ func (d *Device) spinFor(limit time.Duration, done func() bool, activity *uint64
 				yielded, mustYield = now, true
 			}
 		}
-		d.woke = false
-		if d.unlock(); mustYield {
+		d.Woke = false
+		if d.Unlock(); mustYield {
 			runtime.Gosched()
 		}
 		sharing := (mustYield || peersTurn) && d.yieldCore()
-		d.lockLast()
+		d.LockLast()
 		d.sharingCore = sharing
 		d.progress(false)
 	}
-}
-
-// lockLast takes the lock after those who already wait for it, within reason.
-func (d *driver) lockLast() {
-	for range 256 {
-		if d.lockIfFree() {
-			return
-		}
-	}
-	runtime.Gosched()
-	d.lock()
 }
 
 // yieldCore offers the core to other processes, and reports whether a peer seems to have taken it.
@@ -272,8 +248,8 @@ func (d *Device) tickBy(when rdma.Time) {
 }
 
 func (d *Device) tick() {
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	d.tickAt, d.ticking = rdma.Never, false
 	if d.closed {
 		return
@@ -285,7 +261,7 @@ func (d *Device) tick() {
 	d.checkWatched()
 	d.work()
 	if d.polled {
-		if d.pollsSeen, d.period = d.polls, min(2*d.period, lastTick); d.parked > 0 {
+		if d.pollsSeen, d.period = d.polls, min(2*d.period, lastTick); d.HasSleepers() || d.alarm.sentry != nil {
 			d.period = firstTick
 		}
 		d.keepTicking()

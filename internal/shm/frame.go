@@ -61,8 +61,8 @@ const (
 	verdictInvalid
 	verdictAccess
 	verdictFault
-	verdictPending // a Flush or Verify is under way
-	verdictNotDurable
+	verdictPending    // a Flush or Verify is under way
+	verdictNotDurable // means verdictFault
 	verdictMismatch
 )
 

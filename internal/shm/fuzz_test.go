@@ -44,7 +44,7 @@ func FuzzLanes(f *testing.F) {
 			{Op: rdma.OpVerify, Spans: []rdma.Span{{Length: rdma.HashSize, Key: key}}, Length: rdma.HashSize},
 		}))
 
-		p.device.lock()
+		p.device.Lock()
 		const size = int(unsafe.Sizeof(slot{}))
 		for i := 0; i*size < len(frames) && i < slotCount; i++ {
 			s := &p.lanes[0].slots[i]
@@ -63,7 +63,7 @@ func FuzzLanes(f *testing.F) {
 		for range 8 {
 			p.device.progress(true)
 		}
-		p.device.unlock()
+		p.device.Unlock()
 		if guard := bytes.Repeat([]byte{0xa5}, guardSize); !bytes.HasPrefix(guarded, guard) || !bytes.HasSuffix(guarded, guard) {
 			t.Fatal("memory outside the region changed")
 		}

@@ -203,7 +203,7 @@ func (l *link) dispatch(h *header, payload []byte) answer {
 	case frameDisconnect:
 		if qp := l.findQP(h.to); qp != nil && qp.managed && qp.isPeer(l, h.from) {
 			qp.managed = false
-			qp.fail(rdma.EventDisconnected, rdma.Errorf(rdma.ErrDisconnected, "the peer disconnected"))
+			qp.Fail(rdma.EventDisconnected, rdma.Errorf(rdma.ErrDisconnected, "the peer disconnected"))
 		}
 		return answer{}
 	case frameConnect, frameAccept, frameReject:
@@ -215,7 +215,7 @@ func (l *link) dispatch(h *header, payload []byte) answer {
 }
 
 func (l *link) findQP(number uint32) *queuePair {
-	if l.lastQP == nil || l.lastQP.number != number || l.lastQP.closed {
+	if l.lastQP == nil || l.lastQP.QPN != number || l.lastQP.Closed() {
 		l.lastQP = l.device.qps[number]
 	}
 	return l.lastQP

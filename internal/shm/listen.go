@@ -53,8 +53,8 @@ func (d *Device) Listen(addr device.Addr, datagram bool) (device.Listener, error
 		return nil, err
 	}
 	ln.addr = device.Addr{IP: addr.IP, Port: ln.key.port}
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	d.listeners[ln.key] = ln
 	d.workers.Go(func() { acceptAll(ln.socket, d.introduce) })
 	return ln, nil
@@ -84,8 +84,8 @@ func (ln *listener) Next(ctx context.Context) (device.Request, error) {
 
 func (ln *listener) Close() error {
 	d := ln.device
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	delete(d.listeners, ln.key)
 	close(ln.closed)
 	for {
@@ -139,15 +139,15 @@ func (r *connectionRequest) Info() device.RequestInfo {
 func (r *connectionRequest) Accept(ctx context.Context, backend device.QP, private []byte) error {
 	l, qp := r.link, backend.(*queuePair)
 	d := l.device
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	if err := r.checkOpen(); err != nil {
 		return err
 	}
 	if l.released {
 		return errDiallerGone
 	}
-	if qp.caps.Type == rdma.UD {
+	if qp.Type == rdma.UD {
 		r.answered = true
 		l.sendOffer(frameAccept, r.id, qp.offer(private), nil)
 		return nil
@@ -167,9 +167,9 @@ func (r *connectionRequest) Accept(ctx context.Context, backend device.QP, priva
 		x.finish(nil)
 	})
 	err := x.wait(ctx)
-	if err != nil && qp.receiving() {
+	if err != nil && qp.Receiving() {
 		qp.sayGoodbye()
-		qp.fail(rdma.EventDisconnected, err)
+		qp.Fail(rdma.EventDisconnected, err)
 	}
 	return err
 }
@@ -178,8 +178,8 @@ var errDiallerGone = rdma.Errorf(errPeerLost, "the dialler has given up or gone"
 
 func (r *connectionRequest) Reject(private []byte) error {
 	d := r.link.device
-	d.lock()
-	defer d.unlock()
+	d.Lock()
+	defer d.Unlock()
 	if err := r.checkOpen(); err != nil {
 		return err
 	}

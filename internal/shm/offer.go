@@ -10,6 +10,7 @@ import (
 	"net/netip"
 
 	"github.com/farwire/farwire/internal/rdma"
+	"github.com/farwire/farwire/internal/soft/core"
 )
 
 const maxPrivateData = 196
@@ -33,9 +34,9 @@ type offer struct {
 }
 
 func (qp *queuePair) offer(private []byte) offer {
-	a := &qp.attr
-	return offer{qpn: qp.number, private: private, terms: terms{
-		Service: qp.caps.Type, MaxReads: uint8(a.MaxReads), MaxPeerReads: uint8(a.MaxPeerReads),
+	a := &qp.Attrs
+	return offer{qpn: qp.QPN, private: private, terms: terms{
+		Service: qp.Type, MaxReads: uint8(a.MaxReads), MaxPeerReads: uint8(a.MaxPeerReads),
 		MTU: uint16(cmp.Or(a.MTU, maxMTU)), PSN: a.SendPSN, QKey: a.QKey,
 	}}
 }
@@ -68,14 +69,14 @@ func (o *offer) endpoint(host netip.Addr, l *link) rdma.Endpoint {
 
 // join takes the QP from StateInit to StateRTS, with the maker of o as its peer.
 func (qp *queuePair) join(l *link, host netip.Addr, o *offer) error {
-	attr := qp.attr
+	attr := qp.Attrs
 	attr.Path.Peer, attr.PeerQPN, attr.RecvPSN = netip.AddrPortFrom(host, l.port), o.qpn, o.PSN
 	attr.MTU, attr.MaxReads = min(cmp.Or(attr.MTU, maxMTU), int(o.MTU)), min(attr.MaxReads, int(o.MaxPeerReads))
 	attr.State = rdma.StateRTR
 	if err := qp.modify(attr); err != nil {
 		return err
 	}
-	attr = qp.attr
+	attr = qp.Attrs
 	attr.State = rdma.StateRTS
 	qp.link, qp.managed = l, true
 	return qp.modify(attr)
@@ -83,9 +84,9 @@ func (qp *queuePair) join(l *link, host netip.Addr, o *offer) error {
 
 func (qp *queuePair) checkUnconnected() error {
 	switch {
-	case qp.closed:
-		return errQPClosed
-	case qp.attr.State != rdma.StateInit || qp.exchange != nil:
+	case qp.Closed():
+		return core.ErrQPClosed
+	case qp.Attrs.State != rdma.StateInit || qp.exchange != nil:
 		return rdma.Errorf(rdma.ErrInvalid, "the QP is already connecting, or has left state Init")
 	}
 	return nil

@@ -98,8 +98,8 @@ func (p *mockPeer) alloc(t testing.TB, access rdma.Access) (key uint32, buf []by
 }
 
 func (p *mockPeer) drive() {
-	p.device.lock()
-	defer p.device.unlock()
+	p.device.Lock()
+	defer p.device.Unlock()
 	p.device.progress(true)
 }
 
@@ -211,9 +211,9 @@ func TestReadOnlyGrantStaysReadOnly(t *testing.T) {
 func TestUnmapReachesAPeerThatWasNotReading(t *testing.T) {
 	p := newMockPeer(t).hello(t)
 	qp := p.newQP(rdma.RC)
-	p.device.lock()
+	p.device.Lock()
 	check(p.device.links[0].socket.SetWriteBuffer(1)) // the kernel's least, a few messages
-	p.device.unlock()
+	p.device.Unlock()
 	var regions []device.MR
 	for granted := true; granted; {
 		mr, _, err := p.pd.Alloc(1, allAccess)
@@ -255,8 +255,8 @@ func TestIdleDeviceStopsItsTimer(t *testing.T) {
 		must(p.cq.Poll(nil))
 	}
 	idle := func() bool {
-		p.device.lock()
-		defer p.device.unlock()
+		p.device.Lock()
+		defer p.device.Unlock()
 		return p.device.tickAt == rdma.Never && p.lanes[0].doorbell.Load() == ringSocket
 	}
 	for began := time.Now(); !idle(); time.Sleep(time.Millisecond) {
@@ -289,10 +289,10 @@ func TestViolationsEndTheLink(t *testing.T) {
 	} {
 		p := newMockPeer(t).hello(t)
 		p.newQP(rdma.RC)
-		p.device.lock()
+		p.device.Lock()
 		first.stamp = 1
 		p.lanes[0].slots[0] = first
-		p.device.unlock()
+		p.device.Unlock()
 		p.drive()
 		if err := <-p.ended; !errors.Is(err, rdma.ErrUnreachable) || !strings.Contains(err.Error(), words) {
 			t.Errorf("the QP ended with %v; want %q", err, words)

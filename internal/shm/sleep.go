@@ -12,6 +12,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/farwire/farwire/internal/soft"
 )
 
 // What a consumer's doorbell word asks of the producer.
@@ -29,14 +31,10 @@ type alarm struct {
 	file *os.File
 	raw  syscall.RawConn
 
-	sentry *completionQueue // the CQ that the sentry waits on, if there is one
-	ctx    context.Context  // and its context
-	asleep bool             // the sentry has let go of the lock
+	sentry *soft.CQ        // the CQ that the sentry waits on, if there is one
+	ctx    context.Context // and its context
+	asleep bool            // the sentry has let go of the lock
 	look   func(uintptr) bool
-
-	// Most programs wait with one context, so its callback is kept.
-	done   <-chan struct{}
-	forget func() bool
 }
 
 func (d *Device) openAlarm() (err error) {
@@ -44,7 +42,7 @@ func (d *Device) openAlarm() (err error) {
 	if a.fd, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
 		return fmt.Errorf("creating an eventfd: %w", err)
 	}
-	a.file, a.look, a.forget = os.NewFile(uintptr(a.fd), "eventfd"), d.look, func() bool { return false }
+	a.file, a.look = os.NewFile(uintptr(a.fd), "eventfd"), d.look
 	if a.raw, err = a.file.SyscallConn(); err == nil {
 		err = a.file.SetReadDeadline(time.Time{}) // fails if the poller refused it
 	}
@@ -54,32 +52,28 @@ func (d *Device) openAlarm() (err error) {
 	return nil
 }
 
-// interrupt wakes the sentry without a system call. It needs no lock.
-func (a *alarm) interrupt() {
-	_ = a.file.SetReadDeadline(longAgo) // fails only once the device is closed
+// Interrupt implements soft.Worker. It wakes the sentry without a system call.
+func (d *Device) Interrupt() {
+	_ = d.alarm.file.SetReadDeadline(longAgo) // fails only once the device is closed
 }
 
-// standSentry sleeps until cq is ready or ctx ends, and returns false if it left
+// Park implements soft.Worker. It sleeps until cq is ready or ctx ends, and returns false if it left
 // early, so that the waiter whom the traffic is for can take its place.
-func (d *Device) standSentry(ctx context.Context, cq *completionQueue) bool {
+func (d *Device) Park(ctx context.Context, cq *soft.CQ) bool {
 	a := &d.alarm
-	if done := ctx.Done(); done != a.done && done != nil {
-		a.forget()
-		a.done, a.forget = done, context.AfterFunc(ctx, a.interrupt)
-	}
-	a.sentry, a.ctx, d.woke = cq, ctx, false
+	a.sentry, a.ctx, d.Woke = cq, ctx, false
 	interrupted := a.raw.Read(a.look) != nil
 	if a.asleep {
-		d.lock()
+		d.Lock()
 	}
 	if interrupted {
-		_ = a.file.SetReadDeadline(time.Time{}) // as in interrupt
+		_ = a.file.SetReadDeadline(time.Time{}) // as in Interrupt
 	}
 	a.sentry, a.ctx, a.asleep = nil, nil, false
 	if !d.polled {
 		d.rest()
 	}
-	return interrupted || cq.queue.Ready()
+	return interrupted || cq.Ready()
 }
 
 // look reports whether the sentry may leave, and keeps the lock if so. The poller
@@ -87,18 +81,18 @@ func (d *Device) standSentry(ctx context.Context, cq *completionQueue) bool {
 func (d *Device) look(uintptr) bool {
 	a := &d.alarm
 	if a.asleep {
-		d.lock()
-		a.asleep, d.woke = false, false
+		d.Lock()
+		a.asleep, d.Woke = false, false
 		d.answerDoorbell()
 	} else {
 		d.rest()
 		d.nudgeAll()
 	}
-	if a.sentry.queue.Ready() || a.ctx.Err() != nil || d.woke {
+	if a.sentry.Ready() || a.ctx.Err() != nil || d.Woke {
 		return true
 	}
 	a.asleep = true
-	d.unlock()
+	d.Unlock()
 	return false
 }
 

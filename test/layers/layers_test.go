@@ -15,10 +15,10 @@ const module = "github.com/farwire/farwire/"
 // layers runs from the bottom up. A package may import those of its own layer or
 // a lower one; one that is not named is in the layer of its nearest named parent.
 var layers = [][]string{
-	{"internal/host", "internal/rdma", "internal/roce/wire", "internal/roce/cc", "internal/soft", "internal/secure", "internal/estats"},
+	{"internal/host", "internal/rdma", "internal/roce/wire", "internal/roce/cc", "internal/soft/core", "internal/soft/memory", "internal/soft/queues", "internal/secure", "internal/estats"},
 	{"internal/roce/transport", "internal/roce/cm"},
 	{"internal/fabric", "internal/tool/report"},
-	{"internal", "internal/rdma/device", "internal/soft/durable", "internal/soft/lifeline", "internal/secure/keyfile", "internal/estats/local", "internal/estats/metrics"},
+	{"internal", "internal/rdma/device", "internal/secure/keyfile", "internal/estats/local", "internal/estats/metrics"},
 	{"verbs"},
 	{"stream", "pmem", "internal/tool/cli", "internal/link"},
 	{"internal/store", "internal/tool/perf", "internal/tool/doctor", "dropin"},

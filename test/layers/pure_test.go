@@ -14,7 +14,7 @@ import (
 // pure lists the packages without I/O, which the simulators and the model tests
 // can therefore drive. They are told the time, and given their randomness.
 var pure = []string{
-	"internal/rdma", "internal/estats", "internal/secure", "internal/soft/memory", "internal/soft/queues",
+	"internal/rdma", "internal/estats", "internal/secure", "internal/soft/core", "internal/soft/memory", "internal/soft/queues",
 	"internal/roce/wire", "internal/roce/cc", "internal/roce/cm", "internal/roce/transport",
 }
 

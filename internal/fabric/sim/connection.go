@@ -8,6 +8,7 @@ import (
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/roce/transport"
 	"github.com/farwire/farwire/internal/roce/wire"
+	"github.com/farwire/farwire/internal/soft/core"
 )
 
 // connection is a pair of QPs that carries flows one way, one after another.
@@ -75,7 +76,7 @@ func (s *sim) connect(f *flow) (*connection, error) {
 		e.findPort()
 		e.fixRoute()
 		var err error
-		e.qp, err = e.host.engine.NewQP(transport.QPConfig{
+		e.qp, err = e.host.engine.NewQP(core.Config{
 			QPCaps: rdma.QPCaps{Type: rdma.RC, MaxSends: model.MaxDepth, MaxSendSpans: 1},
 			Domain: domain, SendCQ: e.host.cq, RecvCQ: e.host.cq, Owner: e,
 		})

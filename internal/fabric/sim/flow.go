@@ -95,7 +95,7 @@ func (c *connection) post() {
 		s := c.sim
 		s.spans[0] = rdma.Span{Length: int(size), Key: c.sender.host.key}
 		request := [1]rdma.SendWR{{ID: id, Op: rdma.OpWrite, Length: uint32(size), RKey: c.receiver.host.key, Spans: s.spans[:]}}
-		if _, err := c.sender.qp.PostSend(s.clock(), request[:]); err != nil {
+		if _, err := c.sender.qp.PostSend(s.clock(), request[:], false); err != nil {
 			c.fail(err)
 			return
 		}

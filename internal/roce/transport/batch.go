@@ -5,6 +5,7 @@ import (
 
 	"github.com/farwire/farwire/internal/roce/wire"
 	"github.com/farwire/farwire/internal/secure"
+	"github.com/farwire/farwire/internal/soft/core"
 )
 
 // Offload says what the driver can do with a batch.
@@ -42,16 +43,16 @@ const (
 type Route struct {
 	from   netip.Addr
 	to     netip.AddrPort
-	mtu    int // of IP packets
-	tunnel int // bytes that the driver adds to a standard packet
 	seed   wire.Seed
+	mtu    int32 // of IP packets
+	tunnel uint8 // bytes that the driver adds to a standard packet
 	tos    uint8
 }
 
 // NewRoute returns the route from one local address to a peer's device.
 func (e *Engine) NewRoute(from netip.Addr, to netip.AddrPort, trafficClass uint8, ipMTU int) Route {
 	r := Route{
-		from: from, to: to, tos: trafficClass &^ ecnMask, mtu: ipMTU,
+		from: from, to: to, tos: trafficClass &^ ecnMask, mtu: int32(ipMTU),
 		seed: wire.NewSeed(netip.AddrPortFrom(from, e.config.SourcePorts[0]), to, 0),
 	}
 	if e.config.Key != nil {
@@ -60,20 +61,23 @@ func (e *Engine) NewRoute(from netip.Addr, to netip.AddrPort, trafficClass uint8
 	return r
 }
 
+// Close lets a Route be an address handle.
+func (*Route) Close() error { return nil }
+
 func (r *Route) isLoopback() bool { return r.to.Addr().IsLoopback() || r.to.Addr() == r.from }
 
 // maxDatagram returns the largest UDP payload that the route carries.
 func (r *Route) maxDatagram() int {
 	if r.to.Addr().Is4() {
-		return r.mtu - wire.IPv4Len - wire.UDPLen
+		return int(r.mtu) - wire.IPv4Len - wire.UDPLen
 	}
-	return r.mtu - wire.GRHLen - wire.UDPLen
+	return int(r.mtu) - wire.GRHLen - wire.UDPLen
 }
 
 // MTU returns the largest RoCE MTU that the route carries, or 0 if none fits.
 func (r *Route) MTU() int {
 	for mtu := Limits.MaxMTU; mtu >= 256; mtu /= 2 {
-		if wire.WriteOnlyImm.PacketLen(mtu)+r.tunnel <= r.maxDatagram() {
+		if wire.WriteOnlyImm.PacketLen(mtu)+int(r.tunnel) <= r.maxDatagram() {
 			return mtu
 		}
 	}
@@ -151,11 +155,11 @@ func (b *batch) add(h *wire.Header, payload []byte) {
 
 // addRequest appends a packet with size bytes of w's data, from offset. It
 // returns false if that memory has been deregistered.
-func (b *batch) addRequest(h *wire.Header, w *sendWQE, offset, size int) bool {
-	payload := w.from(offset, size)
+func (b *batch) addRequest(h *wire.Header, w *core.Request, offset, size int) bool {
+	payload := w.From(offset, size)
 	if len(payload) < size {
 		payload = b.next(h.Opcode.PacketLen(size))[h.Opcode.HeaderLen():][:size]
-		if !w.local.Read(payload, offset) {
+		if !w.Local.Read(payload, offset) {
 			return false
 		}
 	}

@@ -32,12 +32,12 @@ func BenchmarkPingPong(b *testing.B) {
 			for ; b.Loop(); from, to = to, from {
 				n.now += 5000
 				sends[0].Spans[0].Key, receives[0].Spans[0].Key = from.key, to.key
-				_, _ = to.PostRecv(receives)
+				_, _ = to.QueueReceives(receives)
 				from.host.HandleTimeout(n.now)
-				_, _ = from.PostSend(n.now, sends)
+				_, _ = from.PostSend(n.now, sends, false)
 				n.carry(from.host, to.host)
 				if got, _ := to.recvs.Poll(done); got != 1 {
-					b.Fatal(from.Err(), n.counters())
+					b.Fatal(from.Cause(), n.counters())
 				}
 			}
 		})

@@ -45,7 +45,7 @@ func (e *Engine) handleCard(now rdma.Time, m *Meta, header *wire.ExtHeader, pkt 
 	case e.config.OnCard != nil:
 		var owner any
 		if qp := e.findQP(header.DestQP); qp != nil {
-			owner = qp.owner
+			owner = qp.Owner
 		}
 		e.config.OnCard(now, *m, header.DestQP, owner, card)
 	}

@@ -1,5 +1,5 @@
-// Package transport is the RDMA protocol engine: queue pairs, and their requester
-// and responder in both wire modes.
+// Package transport is RoCE's protocol engine. It carries the requests of package
+// core's QPs in packets, in standard mode (standard.go) or extended mode (ext.go).
 //
 // It has no goroutine, lock, socket, clock or global randomness. A driver
 // serialises all calls, and after each one that gives the engine work:
@@ -18,8 +18,8 @@ import (
 	"github.com/farwire/farwire/internal/roce/cc"
 	"github.com/farwire/farwire/internal/roce/wire"
 	"github.com/farwire/farwire/internal/secure"
+	"github.com/farwire/farwire/internal/soft/core"
 	"github.com/farwire/farwire/internal/soft/memory"
-	"github.com/farwire/farwire/internal/soft/queues"
 )
 
 // Limits are the engine's capacities. Memory follows use, not these.
@@ -27,7 +27,7 @@ var Limits = rdma.Limits{
 	MaxQPs: 1<<17 - 1, MaxCQs: 1 << 18, MaxMRs: 1 << 18, MaxPDs: 1 << 18, MaxSRQs: 1 << 17, MaxMWs: 1 << 18, MaxAHs: 1 << 20,
 	MaxSends: 1 << 15, MaxRecvs: 1 << 15, MaxCQEntries: 1 << 22,
 	MaxSendSpans: 32, MaxRecvSpans: 32, MaxInline: 1024,
-	MaxReads: 128, MaxMTU: 4096, MaxMessage: 1 << 31, MaxRegion: 1 << 47,
+	MaxReads: 128, MaxMTU: 4096, MaxMessage: core.MaxMessage, MaxRegion: 1 << 47,
 	UC: true, UD: true, Atomics: true, Flush: true, Verify: true,
 }
 
@@ -54,14 +54,13 @@ type Config struct {
 	Key *secure.Key
 	// Route, if set, lets connections survive a change of this host's address.
 	Route Router
-	// Persist is needed if a region can have RemoteFlushPersistent.
-	Persist Persister
-	// Fetch is needed if a region can be paged.
-	Fetch Fetcher
+	// Keys are the device's. Nil gives the engine a table of its own.
+	Keys *memory.Table
+	Gate core.Gate // as in core.Host
 	// HoldAcks lets an acknowledgement that the peer waits for go with the program's
 	// answer. It is lost if the process ends first.
 	HoldAcks bool
-	// QP.Probe needs these. OnPeerSilent must end the QP, as with QP.LosePeer.
+	// QP.WatchPresence needs these. OnPeerSilent must end the QP, as with QP.LosePeer.
 	KeepAlive    time.Duration
 	OnPeerSilent func(owner any, cause error)
 	// Grace, if set, is asked before a QP that waits for a stopped peer gives up.
@@ -78,8 +77,8 @@ type Config struct {
 
 // Engine is one device's protocol state.
 type Engine struct {
+	core.Host
 	config Config
-	random *rand.Rand
 	qps    map[uint32]*QP
 	lastQP *QP
 	peers  map[netip.AddrPort]*peer
@@ -98,29 +97,28 @@ type Engine struct {
 
 	pages     pagePool
 	admission admission
-	stalled   map[*queues.RecvQueue][]*QP
-	tickets   uint64
 	mobile    bool
 
-	// Keys holds the device's memory regions and windows.
-	Keys *memory.Table
 	// Counters may be added to by the driver too.
 	Counters Counters
 }
 
 // New returns an engine with no queue pairs.
 func New(config Config) *Engine {
-	e := &Engine{
-		config: config, random: rand.New(config.Random),
-		qps: map[uint32]*QP{}, peers: map[netip.AddrPort]*peer{},
+	e := &Engine{config: config, qps: map[uint32]*QP{}, peers: map[netip.AddrPort]*peer{}}
+	e.Host = core.Host{
+		Keys: config.Keys, Limits: &Limits, Random: rand.New(config.Random), Monitor: config.Monitor,
+		OnEvent: config.OnEvent, Gate: config.Gate, Hollow: config.Tuning.Hollow,
 	}
-	e.admission.budget = budgetFor(config.Buffer) / 2
-	e.Keys, e.batch.hollow = memory.NewTable(e.random), config.Tuning.Hollow
+	if e.Keys == nil {
+		e.Keys = memory.NewTable(e.Random)
+	}
+	e.admission.budget, e.batch.hollow = budgetFor(config.Buffer)/2, config.Tuning.Hollow
 	return e
 }
 
 func (e *Engine) findQP(number uint32) *QP {
-	if qp := e.lastQP; qp != nil && qp.number == number {
+	if qp := e.lastQP; qp != nil && qp.QPN == number {
 		return qp
 	}
 	e.lastQP = e.qps[number]
@@ -135,7 +133,7 @@ func (e *Engine) newQPN() uint32 {
 	}
 	for {
 		// 0 and 1 are management QPs, and all ones means multicast.
-		if n := prefix | e.random.Uint32()&mask; n > 1 && n != rdma.Max24 && e.qps[n] == nil {
+		if n := prefix | e.Random.Uint32()&mask; n > 1 && n != rdma.Max24 && e.qps[n] == nil {
 			return n
 		}
 	}

@@ -55,7 +55,7 @@ func (l *load) run(length time.Duration) {
 			l.recvAt = l.now.Add(l.receiveEvery)
 			l.b.postRecv(0, l.b.span(0, 1<<20))
 		}
-		for ; l.posted-l.polled < l.depth && l.a.Err() == nil; l.posted++ {
+		for ; l.posted-l.polled < l.depth && l.a.Cause() == nil; l.posted++ {
 			l.a.post(l.requests[l.posted%len(l.requests)])
 		}
 	}
@@ -139,9 +139,9 @@ var conditions = []struct {
 	{name: "small buffer", delay: far, length: time.Second, buffer: 64 << 10, sender: estats.SmallWindow,
 		arrange: func(l *load) { l.add(rdma.OpWrite, 1<<20, 0) }},
 	{name: "few Reads", delay: far, length: time.Second, sender: estats.SmallWindow,
-		arrange: func(l *load) { l.a.attr.MaxReads = 2; l.add(rdma.OpRead, 64, 0) }},
+		arrange: func(l *load) { l.a.Attrs.MaxReads = 2; l.add(rdma.OpRead, 64, 0) }},
 	{name: "short send queue", delay: far, length: time.Second, sender: estats.SmallWindow,
-		arrange: func(l *load) { l.a.caps.MaxSends = l.depth; l.add(rdma.OpWrite, 64, 0) }},
+		arrange: func(l *load) { l.a.MaxSends = int32(l.depth); l.add(rdma.OpWrite, 64, 0) }},
 	{name: "fences", delay: far, length: time.Second, sender: estats.Fenced,
 		arrange: func(l *load) { l.add(rdma.OpRead, 64, 0); l.add(rdma.OpSend, 64, rdma.Fence) }},
 	{name: "no CPU, and so late polls", delay: near, length: 200 * time.Millisecond, sender: estats.ShortOfCPU, receiver: estats.ShortOfCPU,

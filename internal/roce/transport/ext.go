@@ -34,8 +34,9 @@ const streamWindow = 16 << 20
 // the pause of a migrating virtual machine.
 const extendedTimeout = 4 * time.Second
 
-// extended is the state of a QP that has agreed on extended mode.
+// extended carries the requests of a QP that has agreed on extended mode.
 type extended struct {
+	*QP
 	session
 	// sending is set once the requests begun in standard mode have completed.
 	sending    bool
@@ -90,53 +91,34 @@ type outStream struct {
 	lost            rangeSet
 }
 
-// establish switches the QP to extended mode.
-func (qp *QP) establish(now rdma.Time, s session) {
-	x := &extended{session: s, requestLimit: ^uint64(0)}
-	x.move.behindNAT = qp.handshake.behindNAT
-	x.paths.current = qp.handshake.path
-	qp.route.from, qp.route.to = qp.handshake.from, qp.handshake.to
-	exchange := now.Sub(qp.handshake.sentAt)
-	qp.ext, qp.handshake = x, nil
-	x.recovery.window = initialGrant
-	qp.restartPath()
-	x.recovery.rtt.add(exchange) // enough to time the first probe; it may answer an earlier try
-	qp.heard(now)
-	qp.scheduleKeepalive(now)
-	if !qp.route.isLoopback() {
-		qp.engine.mobile = true
-	}
-}
-
-// transmitExtended first lets standard mode finish what it has begun.
-func (qp *QP) transmitExtended(now rdma.Time, b *batch) {
-	x, r := qp.ext, &qp.responder
-	if !x.sending && !qp.InFlight() {
-		x.sending, qp.sends.position = true, 0
-		qp.congestion = cc.None(cc.Params{}) // standard mode's is needed no more
+// transmit first lets standard mode finish what it has begun.
+func (x *extended) transmit(now rdma.Time, b *batch) {
+	r := &x.std.responder
+	if !x.sending && !x.InFlight() {
+		x.sending, x.Sends.Position = true, 0
+		x.congestion = cc.None(cc.Params{}) // standard mode's is needed no more
 	}
 	if !x.sending || r.ackDue || r.pending < r.resources.Tail() {
-		if qp.transmitStandard(now, b); b.count > 0 {
+		if x.std.transmit(now, b); b.count > 0 {
 			b.full = true
 			return
 		}
 		b.limit = len(b.buf)
 	}
-	qp.fillBatch(now, b)
+	x.fillBatch(now, b)
 }
 
-func (qp *QP) extendedStats(now rdma.Time, stats *rdma.QPStats) {
-	x := qp.ext
+func (x *extended) stats(now rdma.Time, stats *rdma.QPStats) {
 	window, _ := x.recovery.congestion.Limits(now)
-	stats.Mode, stats.Window, stats.RoundTrip = rdma.ModeExtended, min(window, qp.grantedWindow()), x.recovery.rtt.smoothed
+	stats.Mode, stats.Window, stats.RoundTrip = rdma.ModeExtended, min(window, x.grantedWindow()), x.recovery.rtt.smoothed
 	stats.PacketSize, stats.Paths = x.size.current, max(x.paths.usableCount(), 1)
 }
 
 // stopExtended gives back what the QP holds of the engine's.
-func (qp *QP) stopExtended() {
-	for i := range qp.ext.in {
-		qp.ext.in[i].discard(qp)
+func (x *extended) stopExtended() {
+	for i := range x.in {
+		x.in[i].discard(x.QP)
 	}
-	qp.engine.admission.leave(qp)
-	qp.unstall()
+	x.engine.admission.leave(x)
+	x.parser.needsReceive = false
 }

@@ -14,8 +14,8 @@ import (
 // time hold a share, and the rest wait their turn with a window of zero.
 type admission struct {
 	budget  int // bytes
-	holders []*QP
-	waiting []*QP
+	holders []*extended
+	waiting []*extended
 	sweptAt rdma.Time
 	places  places
 }
@@ -95,9 +95,9 @@ func (a *admission) isFull() bool {
 	return len(a.holders) >= max(a.budget/minShare, 1)<<a.places.doublings
 }
 
-// window returns what qp's peer may have in flight.
-func (a *admission) window(qp *QP) int {
-	switch qp.ext.turn.state {
+// window returns what x's peer may have in flight.
+func (a *admission) window(x *extended) int {
+	switch x.turn.state {
 	case turnHolding:
 		return a.budget / len(a.holders)
 	case turnWaiting:
@@ -113,39 +113,39 @@ func (a *admission) newcomerWindow() int {
 	return a.budget / (len(a.holders) + 1)
 }
 
-// note takes a packet from qp's peer, which says whether it has more to send.
-func (a *admission) note(now rdma.Time, qp *QP, backlog bool, f *wire.Frames) {
-	t := &qp.ext.turn
+// note takes a packet from x's peer, which says whether it has more to send.
+func (a *admission) note(now rdma.Time, x *extended, backlog bool, f *wire.Frames) {
+	t := &x.turn
 	switch {
 	case t.state == turnNone && !backlog:
 		return
 	case t.state == turnNone && !a.isFull():
-		a.admit(now, qp)
+		a.admit(now, x)
 	case t.state == turnNone:
-		a.enqueue(qp)
+		a.enqueue(x)
 	case t.state == turnWaiting && !backlog:
-		a.leave(qp)
-		qp.ackSoon()
+		a.leave(x)
+		x.ackSoon()
 	case t.state == turnHolding && f.ChunkCount > 0:
 		t.used, t.activeAt = t.used+f.Chunks[0].Length, now
 		a.places.bytes += f.Chunks[0].Length
-		over := t.used >= turnBytes && now.Sub(t.since) >= cmp.Or(qp.engine.config.Tuning.TimerFloor, turnTime)
+		over := t.used >= turnBytes && now.Sub(t.since) >= cmp.Or(x.engine.config.Tuning.TimerFloor, turnTime)
 		if len(a.waiting) > 0 && (!backlog || over) {
-			if a.leave(qp); backlog {
-				a.enqueue(qp)
+			if a.leave(x); backlog {
+				a.enqueue(x)
 			}
 		}
 	}
-	a.refill(now, qp)
+	a.refill(now, x)
 }
 
 // refill passes on the shares that are free.
-func (a *admission) refill(now rdma.Time, qp *QP) {
-	floor := qp.engine.config.Tuning.TimerFloor
+func (a *admission) refill(now rdma.Time, x *extended) {
+	floor := x.engine.config.Tuning.TimerFloor
 	if now.Sub(a.sweptAt) >= cmp.Or(floor, sweepPeriod) {
 		a.sweep(now)
 		if len(a.waiting) > 0 || a.places.doublings > 0 {
-			period := max(cmp.Or(floor, placesPeriod), 4*qp.ext.recovery.rtt.smoothed)
+			period := max(cmp.Or(floor, placesPeriod), 4*x.recovery.rtt.smoothed)
 			a.places.update(now, period, len(a.waiting) > 0 && a.budget/max(2*len(a.holders), 1) >= leastShare)
 		}
 	}
@@ -160,34 +160,34 @@ func (a *admission) refill(now rdma.Time, qp *QP) {
 	}
 }
 
-func (a *admission) admit(now rdma.Time, qp *QP) {
-	qp.ext.turn = turn{state: turnHolding, since: now, activeAt: now}
-	a.holders = append(a.holders, qp)
+func (a *admission) admit(now rdma.Time, x *extended) {
+	x.turn = turn{state: turnHolding, since: now, activeAt: now}
+	a.holders = append(a.holders, x)
 }
 
-func (a *admission) enqueue(qp *QP) {
-	qp.count(TurnsWaited)
-	qp.ext.turn.state = turnWaiting
-	a.waiting = append(a.waiting, qp)
-	qp.ackSoon()
+func (a *admission) enqueue(x *extended) {
+	x.count(TurnsWaited)
+	x.turn.state = turnWaiting
+	a.waiting = append(a.waiting, x)
+	x.ackSoon()
 }
 
-func (a *admission) leave(qp *QP) {
-	isQP := func(other *QP) bool { return other == qp }
-	switch qp.ext.turn.state {
+func (a *admission) leave(x *extended) {
+	isLeaver := func(other *extended) bool { return other == x }
+	switch x.turn.state {
 	case turnHolding:
-		a.holders = slices.DeleteFunc(a.holders, isQP)
+		a.holders = slices.DeleteFunc(a.holders, isLeaver)
 	case turnWaiting:
-		a.waiting = slices.DeleteFunc(a.waiting, isQP)
+		a.waiting = slices.DeleteFunc(a.waiting, isLeaver)
 	}
-	qp.ext.turn.state = turnNone
+	x.turn.state = turnNone
 }
 
 func (a *admission) sweep(now rdma.Time) {
 	a.sweptAt = now
 	for i := len(a.holders) - 1; i >= 0; i-- {
-		if qp := a.holders[i]; now.Sub(qp.ext.turn.activeAt) > cmp.Or(qp.engine.config.Tuning.TimerFloor, holderIdle)+2*qp.ext.recovery.rtt.smoothed {
-			a.leave(qp)
+		if x := a.holders[i]; now.Sub(x.turn.activeAt) > cmp.Or(x.engine.config.Tuning.TimerFloor, holderIdle)+2*x.recovery.rtt.smoothed {
+			a.leave(x)
 		}
 	}
 }
@@ -197,7 +197,7 @@ func (a *admission) sweep(now rdma.Time) {
 const grantSpan = 500 * time.Microsecond
 
 // grantedWindow returns the receiver's bound on our bytes in flight.
-func (qp *QP) grantedWindow() int {
-	r := &qp.ext.recovery
+func (x *extended) grantedWindow() int {
+	r := &x.recovery
 	return int(min(int64(r.window)*int64(1+r.minRTT/grantSpan), streamWindow))
 }

@@ -16,6 +16,7 @@ import (
 // reaching RTS, and the one with the lower nonce answers with a welcome. That end
 // trusts the session only once a packet opens under it, as a hello can be replayed.
 type handshake struct {
+	*QP
 	from netip.Addr
 	to   netip.AddrPort
 
@@ -49,12 +50,12 @@ const (
 // requiresExtended reports whether the QP must not use standard mode.
 func (qp *QP) requiresExtended() bool {
 	c := &qp.engine.config
-	return qp.caps.Type == rdma.RC && (c.Mode == rdma.ModeExtended || c.Key != nil || qp.hint.Mode == rdma.ModeExtended)
+	return qp.Type == rdma.RC && (c.Mode == rdma.ModeExtended || c.Key != nil || qp.hint.Mode == rdma.ModeExtended)
 }
 
 func (qp *QP) allowsExtended() bool {
 	return qp.requiresExtended() ||
-		qp.caps.Type == rdma.RC && qp.engine.config.Mode == rdma.ModeAuto && qp.hint.Mode != rdma.ModeStandard
+		qp.Type == rdma.RC && qp.engine.config.Mode == rdma.ModeAuto && qp.hint.Mode != rdma.ModeStandard
 }
 
 // holdsRequests reports whether standard mode must begin no more requests.
@@ -63,31 +64,31 @@ func (qp *QP) holdsRequests() bool {
 }
 
 // sayHello begins the handshake, when the QP reaches RTS.
-func (qp *QP) sayHello(now rdma.Time) {
-	h, e := qp.handshake, qp.engine
-	if h.holdUntil = now.Add(helloHold); qp.requiresExtended() {
+func (h *handshake) sayHello(now rdma.Time) {
+	e := h.engine
+	if h.holdUntil = now.Add(helloHold); h.requiresExtended() {
 		h.holdUntil = rdma.Never
 	}
-	qp.wakeAt(h.holdUntil)
+	h.wakeAt(h.holdUntil)
 	if h.welcome != nil {
 		return // a second session could cross the first
 	}
-	h.nonce = e.random.Uint64()
-	h.hello = qp.helloBody(wire.Hello{Nonce: h.nonce, PSN: qp.attr.SendPSN}, h.to)
+	h.nonce = e.Random.Uint64()
+	h.hello = h.helloBody(wire.Hello{Nonce: h.nonce, PSN: h.Attrs.SendPSN}, h.to)
 	if e.config.Key != nil {
-		initiator, message, err := secure.Initiate(e.config.Key, e.config.Random, prologue(qp.attr.PeerQPN, h.hello), nil)
+		initiator, message, err := secure.Initiate(e.config.Key, e.config.Random, prologue(h.Attrs.PeerQPN, h.hello), nil)
 		if err != nil {
-			qp.Fail(rdma.EventQPFatal, err)
+			h.Fail(rdma.EventQPFatal, err)
 			return
 		}
 		h.initiator, h.hello = initiator, append(h.hello, message...)
 	}
-	qp.repeatHandshake(now)
+	h.repeatHandshake(now)
 }
 
 func (qp *QP) helloBody(hello wire.Hello, to netip.AddrPort) []byte {
 	c := &qp.engine.config
-	hello.SrcQP, hello.Keyed, hello.Forced, hello.Target = qp.number, c.Key != nil, c.Mode == rdma.ModeExtended, to
+	hello.SrcQP, hello.Keyed, hello.Forced, hello.Target = qp.QPN, c.Key != nil, c.Mode == rdma.ModeExtended, to
 	body := make([]byte, wire.HelloLen, wire.HelloLen+secure.HandshakeOverhead)
 	hello.Put(body)
 	return body
@@ -101,7 +102,7 @@ func prologue(destQP uint32, hello []byte) []byte {
 func (qp *QP) sendHandshake(op wire.Opcode, body []byte, from netip.Addr, to netip.AddrPort, path, heard uint8) {
 	t := Transmit{From: from, To: to, SourcePort: int(path), TOS: qp.route.tos}
 	if pkt := qp.engine.queueManagement(t, wire.BTHLen+len(body)+wire.ICRCLen); pkt != nil {
-		header := wire.ExtHeader{Opcode: op, Path: path, Heard: heard, Version: wire.ExtendedVersion, DestQP: qp.attr.PeerQPN}
+		header := wire.ExtHeader{Opcode: op, Path: path, Heard: heard, Version: wire.ExtendedVersion, DestQP: qp.Attrs.PeerQPN}
 		header.Put(pkt)
 		addresslessSeed.SealCopy(pkt, wire.BTHLen, body, 0)
 	}
@@ -109,52 +110,50 @@ func (qp *QP) sendHandshake(op wire.Opcode, body []byte, from netip.Addr, to net
 
 // repeatHandshake sends our welcome, or else our hello. Later tries alternate
 // with other source ports, in case the network drops the first.
-func (qp *QP) repeatHandshake(now rdma.Time) {
-	h := qp.handshake
+func (h *handshake) repeatHandshake(now rdma.Time) {
 	var path uint8
 	if h.tries%2 == 1 {
-		path = uint8((1 + int(h.tries)/2) % len(qp.engine.config.SourcePorts))
+		path = uint8((1 + int(h.tries)/2) % len(h.engine.config.SourcePorts))
 	}
 	if h.welcome != nil {
-		qp.sendHandshake(wire.ExtWelcome, h.welcome, h.from, h.to, path, h.path)
+		h.sendHandshake(wire.ExtWelcome, h.welcome, h.from, h.to, path, h.path)
 	}
 	if h.hello != nil && (h.welcome == nil || h.tries > 2) {
-		qp.sendHandshake(wire.ExtHello, h.hello, h.from, h.to, path, 0)
+		h.sendHandshake(wire.ExtHello, h.hello, h.from, h.to, path, 0)
 	}
 	h.resendAt = now.Add(min(firstHelloGap<<min(h.tries, maxBackoff), longestHelloGap))
 	h.tries, h.sentAt = h.tries+1, now
-	qp.patience.tries++
-	qp.wakeAt(h.resendAt)
+	h.patience.tries++
+	h.wakeAt(h.resendAt)
 }
 
 // repeatsHandshake reports whether tries are left, even with no request waiting.
-func (qp *QP) repeatsHandshake() bool {
-	if qp.requiresExtended() || qp.handshake.welcome != nil {
-		return qp.handshake.tries < idleHellos
+func (h *handshake) repeatsHandshake() bool {
+	if h.requiresExtended() || h.welcome != nil {
+		return h.tries < idleHellos
 	}
-	return qp.handshake.tries < optionalHellos
+	return h.tries < optionalHellos
 }
 
-func (qp *QP) checkHandshake(now rdma.Time) {
-	h := qp.handshake
+func (h *handshake) checkHandshake(now rdma.Time) {
 	if h.holdUntil != 0 && now >= h.holdUntil {
 		h.holdUntil = 0
 	} else if h.holdUntil != 0 {
-		qp.wakeAt(h.holdUntil)
+		h.wakeAt(h.holdUntil)
 	}
-	waiting := h.holdUntil == rdma.Never && qp.sends.Len() > 0
+	waiting := h.holdUntil == rdma.Never && h.Sends.Len() > 0
 	switch {
-	case waiting && qp.patience.exhausted(now, qp):
-		qp.failSilent(now, " This QP must use extended mode, which a peer that is not Farwire ignores.")
+	case waiting && h.patience.exhausted(now, h.QP):
+		h.failSilent(now, " This QP must use extended mode, which a peer that is not Farwire ignores.")
 		return
-	case !waiting && !qp.repeatsHandshake() || h.hello == nil && h.welcome == nil:
+	case !waiting && !h.repeatsHandshake() || h.hello == nil && h.welcome == nil:
 	case now >= h.resendAt:
-		qp.repeatHandshake(now)
+		h.repeatHandshake(now)
 	default:
-		qp.wakeAt(h.resendAt)
+		h.wakeAt(h.resendAt)
 	}
 	if waiting {
-		qp.wakeAt(qp.patience.deadline(qp))
+		h.wakeAt(h.patience.deadline(h.QP))
 	}
 }
 
@@ -171,23 +170,23 @@ func (qp *QP) handleHandshake(now rdma.Time, m *Meta, header *wire.ExtHeader, pk
 	switch {
 	case err != nil:
 		counters[Malformed]++
-	case hello.SrcQP != qp.attr.PeerQPN:
+	case hello.SrcQP != qp.Attrs.PeerQPN:
 		counters[WrongSource]++
 	case header.Opcode == wire.ExtHello:
 		qp.handleHello(now, m, header, &hello, body)
-	case h == nil || h.hello == nil || hello.Nonce != h.nonce || qp.attr.State == rdma.StateError:
+	case h == nil || h.hello == nil || hello.Nonce != h.nonce || qp.Attrs.State == rdma.StateError:
 		counters[Duplicates]++
 	case header.Opcode == wire.ExtRefusal:
-		qp.handleRefusal(hello.Reason, header.Version)
+		qp.handshake.handleRefusal(hello.Reason, header.Version)
 	case header.Version == wire.ExtendedVersion:
-		qp.handleWelcome(now, m, header, &hello, message)
+		qp.handshake.handleWelcome(now, m, header, &hello, message)
 	}
 }
 
 func (qp *QP) handleHello(now rdma.Time, m *Meta, header *wire.ExtHeader, hello *wire.Hello, body []byte) {
 	e, h := qp.engine, qp.handshake
 	mayBeTranslated := hello.Forced || e.config.Mode == rdma.ModeExtended
-	if hello.PSN != qp.attr.RecvPSN || !mayBeTranslated && m.From.Addr() != qp.route.to.Addr() {
+	if hello.PSN != qp.Attrs.RecvPSN || !mayBeTranslated && m.From.Addr() != qp.route.to.Addr() {
 		e.Counters[WrongSource]++
 		return
 	}
@@ -199,7 +198,7 @@ func (qp *QP) handleHello(now rdma.Time, m *Meta, header *wire.ExtHeader, hello 
 		refusal := qp.helloBody(wire.Hello{Nonce: hello.Nonce, Reason: reason}, to)
 		qp.sendHandshake(wire.ExtRefusal, refusal, m.To.Addr(), to, 0, 0)
 		return
-	case h == nil || qp.attr.State == rdma.StateError:
+	case h == nil || qp.Attrs.State == rdma.StateError:
 		e.Counters[Duplicates]++
 		return
 	}
@@ -208,7 +207,7 @@ func (qp *QP) handleHello(now rdma.Time, m *Meta, header *wire.ExtHeader, hello 
 	}
 	h.from, h.behindNAT = m.To.Addr(), isTranslated(hello.Target, m.To)
 	if (h.hello == nil || h.nonce <= hello.Nonce) && (h.welcome == nil || h.peerNonce != hello.Nonce) {
-		if err := qp.offer(hello, responder); err != nil {
+		if err := qp.handshake.offer(hello, responder); err != nil {
 			e.Counters[HandshakesRefused]++
 			return
 		}
@@ -217,7 +216,7 @@ func (qp *QP) handleHello(now rdma.Time, m *Meta, header *wire.ExtHeader, hello 
 	if h.tries >= optionalHellos {
 		h.tries = 0 // the peer has come at last
 	}
-	qp.repeatHandshake(now)
+	qp.handshake.repeatHandshake(now)
 }
 
 // sourceDevice returns where the sender of a packet receives, as far as it shows.
@@ -246,17 +245,16 @@ func (qp *QP) judgeHello(header *wire.ExtHeader, hello *wire.Hello, body []byte)
 	case !hello.Keyed:
 		return nil, wire.RefusedKeyRequired
 	}
-	responder, _, err := secure.Accept(c.Key, c.Random, prologue(qp.number, body), body[wire.HelloLen:])
+	responder, _, err := secure.Accept(c.Key, c.Random, prologue(qp.QPN, body), body[wire.HelloLen:])
 	if err != nil {
 		return nil, wire.RefusedWrongKey
 	}
 	return responder, 0
 }
 
-func (qp *QP) offer(hello *wire.Hello, responder *secure.Responder) error {
-	h := qp.handshake
+func (h *handshake) offer(hello *wire.Hello, responder *secure.Responder) error {
 	offered := session{seed: wire.ConnectionSeed(uint32(hello.Nonce))}
-	welcome := qp.helloBody(wire.Hello{Nonce: hello.Nonce}, h.to)
+	welcome := h.helloBody(wire.Hello{Nonce: hello.Nonce}, h.to)
 	if responder != nil {
 		message, sealer, opener, err := responder.Reply(nil)
 		if err != nil {
@@ -268,23 +266,22 @@ func (qp *QP) offer(hello *wire.Hello, responder *secure.Responder) error {
 	return nil
 }
 
-func (qp *QP) handleWelcome(now rdma.Time, m *Meta, header *wire.ExtHeader, hello *wire.Hello, message []byte) {
-	h := qp.handshake
+func (h *handshake) handleWelcome(now rdma.Time, m *Meta, header *wire.ExtHeader, hello *wire.Hello, message []byte) {
 	s := session{seed: wire.ConnectionSeed(uint32(h.nonce))}
 	if h.initiator != nil {
 		var err error
 		if _, s.sealer, s.opener, err = h.initiator.Finish(message); err != nil {
-			qp.engine.Counters[Forged]++
+			h.engine.Counters[Forged]++
 			return
 		}
 		if h.welcome != nil && h.peerNonce == h.nonce {
 			s.opener = h.offered.opener // a QP connected to itself
 		}
 	}
-	h.path, h.behindNAT = header.Heard%uint8(len(qp.engine.config.SourcePorts)), isTranslated(hello.Target, m.To)
-	qp.establish(now, s)
-	qp.ext.paths.heard = header.Path
-	qp.announce(now)
+	h.path, h.behindNAT = header.Heard%uint8(len(h.engine.config.SourcePorts)), isTranslated(hello.Target, m.To)
+	h.establish(now, s)
+	h.ext.paths.heard = header.Path
+	h.ext.announce(now)
 }
 
 var refusalCauses = map[wire.RefusalReason]error{
@@ -294,16 +291,34 @@ var refusalCauses = map[wire.RefusalReason]error{
 	wire.RefusedWrongKey:     rdma.Errorf(rdma.ErrAuth, "%w", secure.ErrWrongKey),
 }
 
-func (qp *QP) handleRefusal(reason wire.RefusalReason, version uint8) {
+func (h *handshake) handleRefusal(reason wire.RefusalReason, version uint8) {
 	cause := refusalCauses[reason]
 	if cause == nil {
 		cause = fmt.Errorf("the peer speaks version %d of extended mode, and this end version %d; run the same release of Farwire at both ends",
 			version, wire.ExtendedVersion)
 	}
-	if c := &qp.engine.config; c.Mode == rdma.ModeExtended || c.Key != nil || errors.Is(cause, rdma.ErrAuth) {
-		qp.failOldest(rdma.StatusRetryExceeded, fmt.Errorf("connecting to %v: %w", qp.route.to, cause))
+	if c := &h.engine.config; c.Mode == rdma.ModeExtended || c.Key != nil || errors.Is(cause, rdma.ErrAuth) {
+		h.FailOldest(rdma.StatusRetryExceeded, fmt.Errorf("connecting to %v: %w", h.route.to, cause))
 		return
 	}
-	qp.handshake, qp.hint.Mode = nil, rdma.ModeStandard
-	qp.makeReady()
+	h.handshake, h.hint.Mode = nil, rdma.ModeStandard
+	h.makeReady()
+}
+
+// establish switches the QP to extended mode.
+func (h *handshake) establish(now rdma.Time, s session) {
+	x := &extended{QP: h.QP, session: s, requestLimit: ^uint64(0)}
+	x.move.behindNAT = h.behindNAT
+	x.paths.current = h.path
+	h.route.from, h.route.to = h.from, h.to
+	exchange := now.Sub(h.sentAt)
+	h.ext, h.handshake = x, nil
+	x.recovery.window = initialGrant
+	x.restartPath()
+	x.recovery.rtt.add(exchange) // enough to time the first probe; it may answer an earlier try
+	h.heard(now)
+	x.scheduleKeepalive(now)
+	if !h.route.isLoopback() {
+		h.engine.mobile = true
+	}
 }

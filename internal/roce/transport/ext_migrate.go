@@ -38,11 +38,11 @@ const (
 )
 
 // checkSource looks at where the peer's newest packet came from.
-func (qp *QP) checkSource(now rdma.Time, m *Meta, header *wire.ExtHeader) {
-	if m.From == qp.route.to || header.Path != 0 && m.From.Addr() == qp.route.to.Addr() {
+func (x *extended) checkSource(now rdma.Time, m *Meta, header *wire.ExtHeader) {
+	if m.From == x.route.to || header.Path != 0 && m.From.Addr() == x.route.to.Addr() {
 		return
 	}
-	move, known := &qp.ext.move, qp.route.to
+	move, known := &x.move, x.route.to
 	if move.candidate == nil {
 		move.candidate = new(candidate)
 	}
@@ -51,68 +51,67 @@ func (qp *QP) checkSource(now rdma.Time, m *Meta, header *wire.ExtHeader) {
 		known = c.to
 	}
 	if to := sourceDevice(m, header, known); to != c.to {
-		*c = candidate{to: to, token: qp.engine.random.Uint64()}
+		*c = candidate{to: to, token: x.engine.Random.Uint64()}
 	}
-	if c.challengedAt == 0 || now.Sub(c.challengedAt) >= max(qp.ext.recovery.minRTT, minChallengeGap) {
+	if c.challengedAt == 0 || now.Sub(c.challengedAt) >= max(x.recovery.minRTT, minChallengeGap) {
 		c.from, c.challengedAt, move.challengeOwed = m.To.Addr(), now, true
-		qp.makeReady()
+		x.makeReady()
 	}
 }
 
-func (qp *QP) handleTokens(now rdma.Time, f *wire.Frames) {
-	move := &qp.ext.move
+func (x *extended) handleTokens(now rdma.Time, f *wire.Frames) {
+	move := &x.move
 	if f.Has(wire.FrameChallenge) {
 		move.proof, move.proofOwed = f.Challenge, true
-		qp.makeReady()
+		x.makeReady()
 	}
 	c := move.candidate
-	if !f.Has(wire.FrameProof) || c == nil || f.Proof != c.token || qp.attr.State == rdma.StateError {
+	if !f.Has(wire.FrameProof) || c == nil || f.Proof != c.token || x.Attrs.State == rdma.StateError {
 		return
 	}
-	qp.count(Migrations)
-	sameHost := c.to.Addr() == qp.route.to.Addr()
-	qp.route.from, qp.route.to = c.from, c.to
+	x.count(Migrations)
+	sameHost := c.to.Addr() == x.route.to.Addr()
+	x.route.from, x.route.to = c.from, c.to
 	move.candidate, move.challengeOwed = nil, false
 	if !sameHost {
-		qp.restartPath()
+		x.restartPath()
 	}
-	qp.noteMove()
-	qp.announce(now)
+	x.noteMove()
+	x.announce(now)
 }
 
-func (qp *QP) noteMove() {
-	if qp.OnMove != nil {
-		qp.OnMove(qp.route.from, qp.route.to)
+func (x *extended) noteMove() {
+	if x.OnMove != nil {
+		x.OnMove(x.route.from, x.route.to)
 	}
 }
 
 // restartPath forgets what was learnt about the network.
-func (qp *QP) restartPath() {
-	x := qp.ext
-	x.size.reset(&qp.route)
+func (x *extended) restartPath() {
+	x.size.reset(&x.route)
 	clear(x.paths.all)
 	r := &x.recovery
 	r.rtt, r.minRTT, r.reordering = roundTrip{}, 0, 0
-	r.congestion = qp.engine.newController(cc.Delay, min(x.size.current, wire.WriteOnlyImm.PacketLen(Limits.MaxMTU)), streamWindow)
-	qp.makeReady()
+	r.congestion = x.engine.newController(cc.Delay, min(x.size.current, wire.WriteOnlyImm.PacketLen(Limits.MaxMTU)), streamWindow)
+	x.makeReady()
 }
 
-func (qp *QP) scheduleKeepalive(now rdma.Time) {
-	if move := &qp.ext.move; move.behindNAT {
+func (x *extended) scheduleKeepalive(now rdma.Time) {
+	if move := &x.move; move.behindNAT {
 		move.keepaliveAt = now.Add(keepalivePeriod)
-		qp.wakeAt(move.keepaliveAt)
+		x.wakeAt(move.keepaliveAt)
 	}
 }
 
 // checkKeepalive keeps open, or opens again, the way in through our NAT.
-func (qp *QP) checkKeepalive(now rdma.Time) {
-	switch x := qp.ext; {
+func (x *extended) checkKeepalive(now rdma.Time) {
+	switch {
 	case !x.move.behindNAT || x.peerClosed:
 	case now >= x.move.keepaliveAt:
-		qp.announce(now)
-		qp.scheduleKeepalive(now)
+		x.announce(now)
+		x.scheduleKeepalive(now)
 	default:
-		qp.wakeAt(x.move.keepaliveAt)
+		x.wakeAt(x.move.keepaliveAt)
 	}
 }
 
@@ -126,25 +125,27 @@ func (e *Engine) Mobile() bool { return e.mobile }
 // Reroute moves connections whose source address has gone, and tells their peers.
 func (e *Engine) Reroute(now rdma.Time) {
 	for _, number := range slices.Sorted(maps.Keys(e.qps)) {
-		e.qps[number].reroute(now)
+		if x := e.qps[number].ext; x != nil {
+			x.reroute(now)
+		}
 	}
 }
 
-func (qp *QP) reroute(now rdma.Time) {
-	if qp.ext == nil || qp.attr.State == rdma.StateError || qp.engine.config.Route == nil {
+func (x *extended) reroute(now rdma.Time) {
+	if x.Attrs.State == rdma.StateError || x.engine.config.Route == nil {
 		return
 	}
-	from, mtu, err := qp.engine.config.Route(qp.route.from, qp.route.to.Addr())
-	moved := from != qp.route.from
-	if err != nil || !moved && mtu == qp.route.mtu {
+	from, mtu, err := x.engine.config.Route(x.route.from, x.route.to.Addr())
+	moved := from != x.route.from
+	if err != nil || !moved && mtu == int(x.route.mtu) {
 		return
 	}
-	qp.route.from, qp.route.mtu, qp.sendErr = from, mtu, nil
+	x.route.from, x.route.mtu, x.sendErr = from, int32(mtu), nil
 	if moved {
-		qp.restartPath()
-		qp.noteMove()
+		x.restartPath()
+		x.noteMove()
 	} else {
-		qp.ext.size.reset(&qp.route)
+		x.size.reset(&x.route)
 	}
-	qp.announce(now)
+	x.announce(now)
 }

@@ -143,9 +143,8 @@ func (s *pathSet) strike(now rdma.Time, set uint8, rtt time.Duration, counters *
 }
 
 // bulkPath returns the next usable path in turn, and probes what is due.
-func (qp *QP) bulkPath(now rdma.Time, b *batch) uint8 {
-	x := qp.ext
-	s, count := &x.paths, uint8(len(qp.engine.config.SourcePorts))
+func (x *extended) bulkPath(now rdma.Time, b *batch) uint8 {
+	s, count := &x.paths, uint8(len(x.engine.config.SourcePorts))
 	if x.size.startProbe(now) {
 		b.full = true
 	}

@@ -73,16 +73,15 @@ func (a *ackState) words() int {
 }
 
 // putAck writes an acknowledgement with a bitmap of so many words.
-func (qp *QP) putAck(now rdma.Time, b []byte, words int) {
-	x := qp.ext
+func (x *extended) putAck(now rdma.Time, b []byte, words int) {
 	a := &x.acks
 	frame := wire.AckFrame{
 		Largest: uint32(a.end - 1), DelayMicros: uint16(min(now.Sub(a.largestAt)/time.Microsecond, 1<<16-1)), Marks: a.marks,
-		Window:    uint32(qp.engine.admission.window(qp)),
+		Window:    uint32(x.engine.admission.window(x)),
 		Delivered: [2]uint32{uint32(x.in[requestStream].delivered), uint32(x.in[responseStream].delivered)},
 	}
 	if x.parser.needsReceive {
-		frame.Stall = wire.RNRSyndrome(wire.RNRCode(qp.attr.RNRDelay))
+		frame.Stall = wire.RNRSyndrome(wire.RNRCode(x.Attrs.RNRDelay))
 	}
 	frame.Put(b, words)
 	first := (a.end-1)/64 + 1 - uint64(words)
@@ -93,9 +92,9 @@ func (qp *QP) putAck(now rdma.Time, b []byte, words int) {
 }
 
 // ackSoon has the peer told of a change that no packet of its own brought about.
-func (qp *QP) ackSoon() {
-	qp.ext.acks.due, qp.ext.acks.urgent = true, true
-	qp.makeReady()
+func (x *extended) ackSoon() {
+	x.acks.due, x.acks.urgent = true, true
+	x.makeReady()
 }
 
 func (e *Engine) handleExtended(now rdma.Time, m *Meta, pkt []byte) {
@@ -106,7 +105,7 @@ func (e *Engine) handleExtended(now rdma.Time, m *Meta, pkt []byte) {
 		e.handleCard(now, m, &header, pkt)
 	case qp == nil:
 		e.Counters[UnknownQP]++
-	case qp.peer == nil || qp.caps.Type != rdma.RC:
+	case qp.peer == nil || qp.Type != rdma.RC:
 		e.Counters[WrongState]++
 	case header.Opcode != wire.ExtData:
 		qp.handleHandshake(now, m, &header, pkt)
@@ -126,7 +125,7 @@ func (qp *QP) openPacket(now rdma.Time, m *Meta, header *wire.ExtHeader, pkt []b
 			e.Counters[Replayed]++
 			return
 		}
-	case qp.handshake != nil && qp.handshake.welcome != nil && qp.attr.State != rdma.StateError:
+	case qp.handshake != nil && qp.handshake.welcome != nil && qp.Attrs.State != rdma.StateError:
 		s = &qp.handshake.offered
 	default:
 		e.Counters[WrongState]++
@@ -143,113 +142,114 @@ func (qp *QP) openPacket(now rdma.Time, m *Meta, header *wire.ExtHeader, pkt []b
 	default:
 		if qp.ext == nil {
 			qp.handshake.path = 0
-			qp.establish(now, *s)
+			qp.handshake.establish(now, *s)
 		}
 		qp.observePacket(len(pkt))
-		qp.handleFrames(now, m, header, number, &e.frames)
+		qp.ext.handleFrames(now, m, header, number, &e.frames)
 		qp.observeAnswer(now)
 	}
 }
 
-func (qp *QP) handleFrames(now rdma.Time, m *Meta, header *wire.ExtHeader, number uint64, f *wire.Frames) {
-	x := qp.ext
+func (x *extended) handleFrames(now rdma.Time, m *Meta, header *wire.ExtHeader, number uint64, f *wire.Frames) {
 	newest := number >= x.acks.end
-	qp.heardAt = now
+	x.heardAt = now
 	if newest {
-		x.paths.noteHeard(header, len(qp.engine.config.SourcePorts))
-		qp.checkSource(now, m, header)
+		x.paths.noteHeard(header, len(x.engine.config.SourcePorts))
+		x.checkSource(now, m, header)
 	}
 	if f.Has(wire.FrameChallenge) || f.Has(wire.FrameProof) {
-		qp.handleTokens(now, f)
+		x.handleTokens(now, f)
 	}
-	if f.Has(wire.FrameAck) && qp.attr.State != rdma.StateError {
-		qp.handleAck(now, number, &f.Ack)
+	if f.Has(wire.FrameAck) && x.Attrs.State != rdma.StateError {
+		x.handleAck(now, number, &f.Ack)
+	}
+	if x.parser.needsReceive && x.TakeReceive() { // left by a QP of another carrier, which was told of it first
+		x.Replenished(now)
 	}
 	for i := range f.ChunkCount {
-		if qp.attr.State != rdma.StateError && !x.peerClosed && !qp.handleChunk(now, &f.Chunks[i]) {
-			qp.engine.Counters[ReorderDrops]++
+		if x.Attrs.State != rdma.StateError && !x.peerClosed && !x.handleChunk(now, &f.Chunks[i]) {
+			x.engine.Counters[ReorderDrops]++
 			return
 		}
 	}
 	x.acks.add(now, number)
 	if f.Has(wire.FrameClose) {
-		qp.handleClose(f.Close)
+		x.handleClose(f.Close)
 	}
 	if m.TOS&ecnMask == ecnCongestion {
-		qp.count(ECNMarks)
+		x.count(ECNMarks)
 		x.acks.marks++
 	}
 	if f.Elicits() {
-		if qp.attr.State != rdma.StateError {
-			qp.engine.admission.note(now, qp, header.Flags&wire.ExtBacklog != 0, f)
+		if x.Attrs.State != rdma.StateError {
+			x.engine.admission.note(now, x, header.Flags&wire.ExtBacklog != 0, f)
 		}
-		qp.oweAck(now, header.Flags)
+		x.oweAck(now, header.Flags)
 	}
 }
 
-func (qp *QP) oweAck(now rdma.Time, flags wire.ExtFlags) {
-	x := qp.ext
+func (x *extended) oweAck(now rdma.Time, flags wire.ExtFlags) {
 	if !x.acks.due {
 		x.acks.due, x.acks.dueBy = true, now.Add(maxAckHold)
 	}
 	if flags&wire.ExtUnheard != 0 {
 		x.acks.lowest[0] = 0
-		x.paths.acksOwed |= x.paths.scatter(len(qp.engine.config.SourcePorts))
+		x.paths.acksOwed |= x.paths.scatter(len(x.engine.config.SourcePorts))
 	}
 	// While a Flush is under way, the acknowledgement that matters is the one after it.
-	if flags&wire.ExtAckNow != 0 && qp.slow == nil || qp.attr.State == rdma.StateError {
+	if flags&wire.ExtAckNow != 0 && x.Slow == nil || x.Attrs.State == rdma.StateError {
 		x.acks.urgent = true
-		qp.scheduleAck(now, x.acks.requests)
+		x.scheduleAck(now, x.acks.requests)
 	} else {
-		qp.wakeAt(x.acks.dueBy)
+		x.wakeAt(x.acks.dueBy)
 	}
 }
 
 // handleChunk delivers or holds a range of a stream, or returns false if the
 // peer must send it again.
-func (qp *QP) handleChunk(now rdma.Time, c *wire.Chunk) bool {
+func (x *extended) handleChunk(now rdma.Time, c *wire.Chunk) bool {
 	stream := index(c.Type != wire.FrameRequests)
-	qp.ext.acks.requests = qp.ext.acks.requests || stream == requestStream
-	s := &qp.ext.in[stream]
+	x.acks.requests = x.acks.requests || stream == requestStream
+	s := &x.in[stream]
 	start, data := wire.Expand(c.Offset, s.delivered), c.Data
 	switch end := start + uint64(c.Length); {
 	case end <= s.delivered || c.Length == 0:
-		qp.engine.Counters[Duplicates]++
+		x.engine.Counters[Duplicates]++
 		return true
 	case end-s.delivered > streamWindow:
 		return false
 	case c.Type == wire.FrameVoid:
 		if start <= s.delivered {
-			qp.failVoided()
+			x.failVoided()
 		}
 		return start <= s.delivered
 	case start > s.delivered:
-		qp.engine.Counters[OutOfSequence]++
-		return s.hold(qp, start, data)
+		x.engine.Counters[OutOfSequence]++
+		return s.hold(x.QP, start, data)
 	}
 	data = data[s.delivered-start:]
-	if n := qp.deliver(now, stream, data); n < len(data) {
-		return qp.attr.State == rdma.StateError || qp.refusal != nil || s.hold(qp, s.delivered, data[n:])
+	if n := x.deliver(now, stream, data); n < len(data) {
+		return x.Attrs.State == rdma.StateError || x.refusal != nil || s.hold(x.QP, s.delivered, data[n:])
 	}
-	qp.deliverHeld(now, stream)
+	x.deliverHeld(now, stream)
 	return true
 }
 
 // deliver has the next bytes of a stream take effect, and returns how many did.
-func (qp *QP) deliver(now rdma.Time, stream int, data []byte) (n int) {
+func (x *extended) deliver(now rdma.Time, stream int, data []byte) (n int) {
 	if stream == requestStream {
-		n = qp.executeRequests(now, data)
+		n = x.executeRequests(now, data)
 	} else {
-		n = qp.takeResponses(now, data)
+		n = x.takeResponses(now, data)
 	}
-	qp.ext.in[stream].delivered += uint64(n)
+	x.in[stream].delivered += uint64(n)
 	return n
 }
 
-func (qp *QP) deliverHeld(now rdma.Time, stream int) {
-	for s := &qp.ext.in[stream]; len(s.held) > 0; {
-		data := s.next(qp)
-		if len(data) == 0 || qp.deliver(now, stream, data) < len(data) {
+func (x *extended) deliverHeld(now rdma.Time, stream int) {
+	for s := &x.in[stream]; len(s.held) > 0; {
+		data := s.next(x.QP)
+		if len(data) == 0 || x.deliver(now, stream, data) < len(data) {
 			return
 		}
 	}

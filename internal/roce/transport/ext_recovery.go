@@ -65,14 +65,14 @@ type recovery struct {
 	stalledAt rdma.Time
 }
 
-func (qp *QP) track(now rdma.Time, p *sentPacket) {
-	r := &qp.ext.recovery
+func (x *extended) track(now rdma.Time, p *sentPacket) {
+	r := &x.recovery
 	*r.sent.Push() = *p
 	switch p.kind {
 	case packetData:
 		if r.inFlight == 0 {
 			r.probeAt = 0
-			qp.noteAnswer(now)
+			x.noteAnswer(now)
 		}
 		r.inFlight += int(p.size)
 	case packetSettled:
@@ -81,9 +81,9 @@ func (qp *QP) track(now rdma.Time, p *sentPacket) {
 }
 
 // noteAnswer records that the peer is doing its part.
-func (qp *QP) noteAnswer(now rdma.Time) {
-	if qp.ext.sending || !qp.InFlight() {
-		qp.patience.renew(now)
+func (x *extended) noteAnswer(now rdma.Time) {
+	if x.sending || !x.InFlight() {
+		x.patience.renew(now)
 	}
 }
 
@@ -103,29 +103,28 @@ func (r *recovery) forget(now rdma.Time) {
 }
 
 // handleAck takes an acknowledgement that came in the packet with this number.
-func (qp *QP) handleAck(now rdma.Time, number uint64, a *wire.AckFrame) {
-	x := qp.ext
+func (x *extended) handleAck(now rdma.Time, number uint64, a *wire.AckFrame) {
 	r := &x.recovery
 	largest := wire.Expand(a.Largest, r.sent.Tail())
 	requests := wire.Expand(a.Delivered[requestStream], x.out[requestStream].delivered)
 	responses := wire.Expand(a.Delivered[responseStream], x.out[responseStream].delivered)
 	if largest >= r.sent.Tail() || requests > x.out[requestStream].next || responses > x.out[responseStream].next {
-		qp.engine.Counters[UnexpectedResponses]++
+		x.engine.Counters[UnexpectedResponses]++
 		return
 	}
 	isNewest := number >= r.reportAt
 	report := cc.Ack{Now: now, InFlight: r.inFlight, Limited: r.limited}
 	afterSilence := r.probes >= probesToTimeout
-	packets := qp.settle(now, largest, a, &report)
+	packets := x.settle(now, largest, a, &report)
 	if isNewest {
 		r.reportAt, r.window = number+1, int(min(a.Window, streamWindow))
-		qp.probe.Note(estats.ECNEcho, uint64(a.Marks-r.marks))
+		x.Probe.Note(estats.ECNEcho, uint64(a.Marks-r.marks))
 		report.Marked, r.marks = report.Bytes*min(int(a.Marks-r.marks), packets)/max(packets, 1), a.Marks
 	}
 	if report.Bytes > 0 {
 		r.congestion.OnAck(report)
 	}
-	qp.detectLoss(now, afterSilence)
+	x.detectLoss(now, afterSilence)
 
 	advanced := requests > x.out[requestStream].delivered
 	x.out[requestStream].deliver(requests)
@@ -136,22 +135,21 @@ func (qp *QP) handleAck(now rdma.Time, number uint64, a *wire.AckFrame) {
 	if advanced || report.Bytes > 0 {
 		r.polls = 0
 	}
-	qp.completeRequests()
-	if isNewest && qp.attr.State != rdma.StateError {
-		qp.noteStall(now, a.Stall, advanced)
+	x.completeRequests()
+	if isNewest && x.Attrs.State != rdma.StateError {
+		x.noteStall(now, a.Stall, advanced)
 	}
-	if qp.attr.State == rdma.StateError {
+	if x.Attrs.State == rdma.StateError {
 		return
 	}
-	qp.armProbe(now)
-	if qp.refusal != nil || qp.sends.begun < qp.sends.Tail() || qp.hasSendable(true) {
-		qp.makeReady()
+	x.armProbe(now)
+	if x.refusal != nil || x.Sends.Begun < x.Sends.Tail() || x.hasSendable(true) {
+		x.makeReady()
 	}
 }
 
 // settle marks the packets that a acknowledges, and returns how many held data.
-func (qp *QP) settle(now rdma.Time, largest uint64, a *wire.AckFrame, report *cc.Ack) (packets int) {
-	x := qp.ext
+func (x *extended) settle(now rdma.Time, largest uint64, a *wire.AckFrame, report *cc.Ack) (packets int) {
 	r := &x.recovery
 	first := (largest/64 + 1 - min(uint64(len(a.Bitmap)/8), largest/64+1)) * 64
 	answered := false
@@ -162,7 +160,7 @@ func (qp *QP) settle(now rdma.Time, largest uint64, a *wire.AckFrame, report *cc
 		}
 		switch p.kind {
 		case packetLost:
-			qp.count(FalseLosses)
+			x.count(FalseLosses)
 			late := now.Sub(p.at) - x.paths.at(p.path).latest
 			r.reordering = min(max(r.reordering, late+late/4), 2*r.rtt.smoothed+time.Millisecond)
 		case packetSizeProbe:
@@ -180,7 +178,7 @@ func (qp *QP) settle(now rdma.Time, largest uint64, a *wire.AckFrame, report *cc
 			}
 			report.RTT = age
 			r.addSample(age)
-			qp.probe.RoundTrip(age)
+			x.Probe.RoundTrip(age)
 		}
 		x.paths.noteAcked(now, p.path, number, age, number == largest)
 		p.kind, answered = packetSettled, true
@@ -193,7 +191,7 @@ func (qp *QP) settle(now rdma.Time, largest uint64, a *wire.AckFrame, report *cc
 		r.probes, r.probeAt = 0, 0
 		// Pings that get through while data does not are no progress.
 		if packets > 0 || r.inFlight == 0 && len(x.out[0].lost)+len(x.out[1].lost) == 0 {
-			qp.noteAnswer(now)
+			x.noteAnswer(now)
 		}
 	}
 	return packets
@@ -218,8 +216,7 @@ func (x *extended) lossDeadline(number uint64, p *sentPacket) (deadline rdma.Tim
 	return p.at.Add(longest + longest/4 + r.reordering), true
 }
 
-func (qp *QP) detectLoss(now rdma.Time, afterSilence bool) {
-	x := qp.ext
+func (x *extended) detectLoss(now rdma.Time, afterSilence bool) {
 	r := &x.recovery
 	loss, run := cc.Loss{Now: now, Timeout: afterSilence}, 0
 	var silentPaths uint8
@@ -246,31 +243,30 @@ func (qp *QP) detectLoss(now rdma.Time, afterSilence bool) {
 			loss.Bytes, loss.SentAt, loss.Run = loss.Bytes+int(p.size), p.at, max(loss.Run, run)
 			largeLost = largeLost || p.size > safeDatagram
 		}
-		qp.lose(now, p)
+		x.lose(now, p)
 		r.open += uint64(index(number == r.open))
 	}
 	if r.lossAt != 0 {
-		qp.wakeAt(r.lossAt)
+		x.wakeAt(r.lossAt)
 	}
-	x.paths.strike(now, silentPaths, r.rtt.smoothed, &qp.engine.Counters)
+	x.paths.strike(now, silentPaths, r.rtt.smoothed, &x.engine.Counters)
 	if loss.Bytes > 0 {
 		r.lostAt = now
 		r.congestion.OnLoss(loss)
 		if largeLost {
 			x.size.noteLargeLost()
 		}
-		qp.makeReady()
+		x.makeReady()
 	}
 	r.forget(now)
 }
 
-func (qp *QP) lose(now rdma.Time, p *sentPacket) {
-	x := qp.ext
+func (x *extended) lose(now rdma.Time, p *sentPacket) {
 	switch p.kind {
 	case packetSizeProbe:
 		x.size.noteProbeLost(now)
 	case packetData:
-		qp.count(PacketsLost)
+		x.count(PacketsLost)
 		x.recovery.inFlight -= int(p.size)
 		for _, c := range p.chunks[:p.chunkCount] {
 			s := &x.out[c.stream]
@@ -301,14 +297,13 @@ func (r *recovery) isLossy(now rdma.Time) bool {
 }
 
 // awaitsPeer reports whether we need something more from the peer.
-func (qp *QP) awaitsPeer() bool {
-	x := qp.ext
-	return !x.peerClosed && (x.recovery.inFlight > 0 || x.recovery.announced != 0 || x.responses.Len() > 0 || x.sending && qp.InFlight())
+func (x *extended) awaitsPeer() bool {
+	return !x.peerClosed && (x.recovery.inFlight > 0 || x.recovery.announced != 0 || x.responses.Len() > 0 || x.sending && x.InFlight())
 }
 
-func (qp *QP) armProbe(now rdma.Time) {
-	r := &qp.ext.recovery
-	if !qp.awaitsPeer() {
+func (x *extended) armProbe(now rdma.Time) {
+	r := &x.recovery
+	if !x.awaitsPeer() {
 		r.probeAt = 0
 		return
 	}
@@ -322,59 +317,57 @@ func (qp *QP) armProbe(now rdma.Time) {
 		case lossy:
 			floor = minProbeDelayLossy
 		}
-		delay = max(delay, cmp.Or(qp.engine.config.Tuning.TimerFloor, floor))
+		delay = max(delay, cmp.Or(x.engine.config.Tuning.TimerFloor, floor))
 		r.probeAt = now.Add(min(delay<<min(r.polls, maxBackoff), max(maxProbeDelay, delay)))
 	}
-	if qp.wakeAt(r.probeAt); qp.ext.sending { // until then, patience is standard mode's
-		qp.wakeAt(qp.patience.deadline(qp))
+	if x.wakeAt(r.probeAt); x.sending { // until then, patience is standard mode's
+		x.wakeAt(x.patience.deadline(x.QP))
 	}
 }
 
 // announce makes sure that the peer hears from us, by the port we receive on.
-func (qp *QP) announce(now rdma.Time) {
-	x := qp.ext
+func (x *extended) announce(now rdma.Time) {
 	r := &x.recovery
-	if !qp.awaitsPeer() {
-		qp.noteAnswer(now)
+	if !x.awaitsPeer() {
+		x.noteAnswer(now)
 	}
 	r.announced, r.probeAt, r.probes, r.polls = r.sent.Tail()+1, 0, 0, 0
 	x.paths.pingsOwed |= 1 | 1<<x.paths.current
-	qp.armProbe(now)
-	qp.makeReady()
+	x.armProbe(now)
+	x.makeReady()
 }
 
-func (qp *QP) checkExtended(now rdma.Time) {
-	x := qp.ext
+func (x *extended) checkTimers(now rdma.Time) {
 	r := &x.recovery
 	if x.acks.due && now >= x.acks.dueBy {
 		x.acks.urgent = true
 	} else if x.acks.due {
-		qp.wakeAt(x.acks.dueBy)
+		x.wakeAt(x.acks.dueBy)
 	}
 	if r.lossAt != 0 {
-		qp.detectLoss(now, false)
+		x.detectLoss(now, false)
 	}
-	qp.checkKeepalive(now)
+	x.checkKeepalive(now)
 	if x.turn.state == turnWaiting {
-		qp.engine.admission.refill(now, qp)
+		x.engine.admission.refill(now, x)
 	}
-	if !qp.awaitsPeer() {
+	if !x.awaitsPeer() {
 		return
 	}
-	if x.sending && qp.patience.exhausted(now, qp) {
-		if r.announced = 0; qp.awaitsPeer() {
-			qp.failSilent(now, "")
+	if x.sending && x.patience.exhausted(now, x.QP) {
+		if r.announced = 0; x.awaitsPeer() {
+			x.failSilent(now, "")
 		}
 		return
 	}
 	if r.probeAt != 0 && now >= r.probeAt {
-		qp.count(Probes)
+		x.count(Probes)
 		x.paths.pingsOwed |= 1 << x.paths.current
 		if r.probes > 0 {
-			x.paths.pingsOwed |= x.paths.scatter(len(qp.engine.config.SourcePorts))
+			x.paths.pingsOwed |= x.paths.scatter(len(x.engine.config.SourcePorts))
 		}
 		r.probes, r.polls, r.probeAt = r.probes+1, r.polls+1, 0
-		qp.patience.tries++
+		x.patience.tries++
 	}
-	qp.armProbe(now)
+	x.armProbe(now)
 }

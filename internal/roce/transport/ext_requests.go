@@ -7,6 +7,7 @@ import (
 
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/roce/wire"
+	"github.com/farwire/farwire/internal/soft/core"
 	"github.com/farwire/farwire/internal/soft/memory"
 )
 
@@ -20,18 +21,18 @@ var recordOpcodes = [...]wire.Opcode{
 	rdma.OpFlush: wire.Flush, rdma.OpAtomicWrite: wire.AtomicWrite, rdma.OpVerify: wire.Verify,
 }
 
-func (w *sendWQE) headerLen() int { return wire.RecordLen(byte(recordOpcodes[w.op])) }
+func headerLen(w *core.Request) int { return wire.RecordLen(byte(recordOpcodes[w.Op])) }
 
-func (w *sendWQE) putRecord(b []byte) int {
+func putRecord(w *core.Request, b []byte) int {
 	r := wire.Record{
-		Opcode: recordOpcodes[w.op], Solicited: w.flags&rdma.Solicited != 0, Length: w.length,
-		Addr: w.raddr, RKey: w.rkey, Imm: w.imm, SwapAdd: w.swapAdd, Compare: w.compare,
+		Opcode: recordOpcodes[w.Op], Solicited: w.Flags&rdma.Solicited != 0, Length: w.Length,
+		Addr: w.RAddr, RKey: w.RKey, Imm: w.Imm, SwapAdd: w.SwapAdd, Compare: w.Compare,
 	}
-	switch w.op {
+	switch w.Op {
 	case rdma.OpFlush, rdma.OpVerify:
-		r.Length, r.Expects = w.rlength, copy(r.Hash[:], w.inline) > 0
+		r.Length, r.Expects = w.RLength, copy(r.Hash[:], w.Inline) > 0
 	case rdma.OpAtomicWrite:
-		r.SwapAdd = bigEndianView(w.swapAdd)
+		r.SwapAdd = bigEndianView(w.SwapAdd)
 	}
 	return r.Put(b)
 }
@@ -46,69 +47,69 @@ func bigEndianView(word uint64) uint64 {
 
 // requestsEnd begins requests until the stream reaches want, or no more can
 // begin, and returns how far it may be sent.
-func (qp *QP) requestsEnd(want uint64) uint64 {
-	x, q := qp.ext, &qp.sends
+func (x *extended) requestsEnd(want uint64) uint64 {
+	q := &x.Sends
 	if !x.sending {
 		return 0
 	}
-	for q.position < want {
-		w := qp.nextToBegin()
-		if w == nil || w.op.AwaitsResponse() && q.awaiting >= max(qp.attr.MaxReads, 1) {
+	for q.Position < want {
+		w := x.NextToBegin()
+		if w == nil || w.Op.AwaitsResponse() && int(q.Awaiting) >= max(x.Attrs.MaxReads, 1) {
 			break
 		}
-		size := uint64(w.headerLen())
-		if !w.op.AwaitsResponse() {
-			size += uint64(w.length)
+		size := uint64(headerLen(w))
+		if !w.Op.AwaitsResponse() {
+			size += uint64(w.Length)
 		}
-		q.begin(w, size)
+		q.Begin(w, size)
 	}
-	if qp.attr.State == rdma.StateError || x.recovery.stalled {
+	if x.Attrs.State == rdma.StateError || x.recovery.stalled {
 		return 0
 	}
-	return min(q.position, x.requestLimit)
+	return min(q.Position, x.requestLimit)
 }
 
 // requestHolding returns the request whose record holds position.
-func (qp *QP) requestHolding(position uint64) *sendWQE {
-	x, q := qp.ext, &qp.sends
-	for i := max(x.requestHint, q.Head()); i < min(x.requestHint+2, q.begun); i++ {
-		if w := q.At(i); w.start <= position && position < w.end {
+func (x *extended) requestHolding(position uint64) *core.Request {
+	q := &x.Sends
+	for i := max(x.requestHint, q.Head()); i < min(x.requestHint+2, q.Begun); i++ {
+		if w := q.At(i); w.Start <= position && position < w.End {
 			x.requestHint = i
 			return w
 		}
 	}
-	x.requestHint = q.requestAt(position)
+	x.requestHint = q.Holding(position)
 	return q.At(x.requestHint)
 }
 
 // requestsFrom returns the contiguous bytes of the request stream that start at
 // position, at most size. It returns none if their memory has gone.
-func (qp *QP) requestsFrom(position uint64, size int) []byte {
-	w := qp.requestHolding(position)
-	offset := int(position - w.start)
-	if headerLen := w.headerLen(); offset >= headerLen {
-		data := w.from(offset-headerLen, min(size, int(w.end-position)))
+func (x *extended) requestsFrom(position uint64, size int) []byte {
+	w := x.requestHolding(position)
+	offset := int(position - w.Start)
+	if skip := headerLen(w); offset >= skip {
+		data := w.From(offset-skip, min(size, int(w.End-position)))
 		if len(data) == 0 {
-			w.fail(rdma.StatusLocalProtection, memory.ErrRevoked)
-			qp.ext.requestLimit = min(qp.ext.requestLimit, w.start)
+			w.FailRevoked()
+			x.requestLimit = min(x.requestLimit, w.Start)
 		}
 		return data
 	}
-	header := qp.engine.scratch[:]
-	header = header[offset:w.putRecord(header)]
+	header := x.engine.scratch[:]
+	header = header[offset:putRecord(w, header)]
 	return header[:min(len(header), size)]
 }
 
 // completeRequests completes what has taken effect, in order.
-func (qp *QP) completeRequests() {
-	x, q := qp.ext, &qp.sends
-	for x.sending && qp.InFlight() {
+func (x *extended) completeRequests() {
+	q := &x.Sends
+	for x.sending && x.InFlight() {
 		w := q.Front()
 		switch {
-		case w.end <= x.out[requestStream].delivered && (!w.op.AwaitsResponse() || w.length == 0):
-			qp.completeSend()
-		case w.status != rdma.StatusSuccess:
-			qp.reportIfOldest(q.Head())
+		case w.End <= x.out[requestStream].delivered && (!w.Op.AwaitsResponse() || w.Length == 0):
+			x.CompleteSend()
+		case w.Status != rdma.StatusSuccess:
+			x.ReportIfOldest(q.Head())
 		default:
 			return
 		}
@@ -117,22 +118,22 @@ func (qp *QP) completeRequests() {
 
 // awaitedRequest returns the request that the next response byte answers, which
 // is then the oldest: its response shows that all before it have taken effect.
-func (qp *QP) awaitedRequest() *sendWQE {
-	x, q := qp.ext, &qp.sends
+func (x *extended) awaitedRequest() *core.Request {
+	q := &x.Sends
 	out := &x.out[requestStream]
-	for i := q.Head(); x.sending && i < q.begun && q.At(i).end <= out.next; i++ {
-		if w := q.At(i); w.op.AwaitsResponse() && w.length > 0 {
-			if w.end > out.delivered {
+	for i := q.Head(); x.sending && i < q.Begun && q.At(i).End <= out.next; i++ {
+		if w := q.At(i); w.Op.AwaitsResponse() && w.Length > 0 {
+			if w.End > out.delivered {
 				x.recovery.stalled = false // the peer has moved on, though that news may be lost
 			}
-			out.deliver(w.end)
-			if qp.completeRequests(); qp.attr.State == rdma.StateError {
+			out.deliver(w.End)
+			if x.completeRequests(); x.Attrs.State == rdma.StateError {
 				return nil
 			}
 			return w
 		}
 	}
-	qp.failOldest(rdma.StatusBadResponse, fmt.Errorf("%v sent a response to no request", qp.route.to))
+	x.FailOldest(rdma.StatusBadResponse, fmt.Errorf("%v sent a response to no request", x.route.to))
 	return nil
 }
 
@@ -144,65 +145,63 @@ func (s *outStream) deliver(position uint64) {
 }
 
 // takeResponses places bytes of the response stream, and returns how many.
-func (qp *QP) takeResponses(now rdma.Time, data []byte) (taken int) {
-	x := qp.ext
-	for taken < len(data) && qp.attr.State != rdma.StateError {
-		w := qp.awaitedRequest()
+func (x *extended) takeResponses(now rdma.Time, data []byte) (taken int) {
+	for taken < len(data) && x.Attrs.State != rdma.StateError {
+		w := x.awaitedRequest()
 		if w == nil {
 			break
 		}
-		piece := data[taken:][:min(len(data)-taken, int(w.length)-x.responseAt)]
-		if !w.takeResponse(piece, x.responseAt) {
-			qp.failOldest(rdma.StatusLocalProtection, memory.ErrRevoked)
+		piece := data[taken:][:min(len(data)-taken, int(w.Length)-x.responseAt)]
+		if !takeResponse(w, piece, x.responseAt) {
+			x.FailOldest(rdma.StatusLocalProtection, memory.ErrRevoked)
 			break
 		}
 		taken += len(piece)
-		if x.responseAt += len(piece); x.responseAt == int(w.length) {
-			x.responseAt, qp.deliveredAt = 0, now
-			qp.completeSend()
-			qp.completeRequests()
+		if x.responseAt += len(piece); x.responseAt == int(w.Length) {
+			x.responseAt, x.deliveredAt = 0, now
+			x.CompleteSend()
+			x.completeRequests()
 		}
 	}
-	qp.noteAnswer(now)
-	if qp.sends.begun < qp.sends.Tail() {
-		qp.makeReady()
+	x.noteAnswer(now)
+	if x.Sends.Begun < x.Sends.Tail() {
+		x.makeReady()
 	}
 	return taken
 }
 
-func (w *sendWQE) takeResponse(piece []byte, offset int) bool {
-	if !w.op.IsAtomic() {
-		return w.local.Write(piece, offset)
+func takeResponse(w *core.Request, piece []byte, offset int) bool {
+	if !w.Op.IsAtomic() {
+		return w.Local.Write(piece, offset)
 	}
 	// The word is big-endian on the wire, and may come in pieces.
-	if w.inline = append(w.inline, piece...); len(w.inline) < 8 {
+	if w.Inline = append(w.Inline, piece...); len(w.Inline) < 8 {
 		return true
 	}
-	binary.NativeEndian.PutUint64(w.inline, binary.BigEndian.Uint64(w.inline))
-	return w.local.Write(w.inline, 0)
+	binary.NativeEndian.PutUint64(w.Inline, binary.BigEndian.Uint64(w.Inline))
+	return w.Local.Write(w.Inline, 0)
 }
 
 // failVoided fails the Read whose remote memory went away while it was answered.
-func (qp *QP) failVoided() {
-	if w := qp.awaitedRequest(); w != nil {
-		qp.failRefused(w.start, wire.NakRemoteAccess)
+func (x *extended) failVoided() {
+	if w := x.awaitedRequest(); w != nil {
+		x.failRefused(w.Start, wire.NakRemoteAccess)
 	}
 }
 
 // handleClose takes the peer QP's last word. As in standard mode, a QP with no
 // requests outstanding is not affected.
-func (qp *QP) handleClose(syndrome wire.Syndrome) {
-	x := qp.ext
-	if qp.attr.State == rdma.StateError {
+func (x *extended) handleClose(syndrome wire.Syndrome) {
+	if x.Attrs.State == rdma.StateError {
 		return
 	}
 	x.peerClosed = true
-	qp.stopExtended()
-	if syndrome != 0 && x.sending && qp.InFlight() {
-		qp.count(NaksReceived)
-		qp.failRefused(x.out[requestStream].delivered, syndrome)
+	x.stopExtended()
+	if syndrome != 0 && x.sending && x.InFlight() {
+		x.count(NaksReceived)
+		x.failRefused(x.out[requestStream].delivered, syndrome)
 	}
-	qp.makeReady()
+	x.makeReady()
 }
 
 // maxClosedGrace bounds how long failPeerClosed waits.
@@ -211,36 +210,35 @@ const maxClosedGrace = time.Second
 // failPeerClosed fails the oldest request, but not before a Timeout that the
 // program chose. Programs written for NICs, such as ibv_srq_pingpong, send more
 // than their peer stays to receive, and count on finishing before those time out.
-func (qp *QP) failPeerClosed(now rdma.Time) {
-	x := qp.ext
+func (x *extended) failPeerClosed(now rdma.Time) {
 	if x.giveUpAt == 0 {
-		x.giveUpAt = now.Add(min(qp.attr.Timeout, maxClosedGrace))
+		x.giveUpAt = now.Add(min(x.Attrs.Timeout, maxClosedGrace))
 	}
 	if now < x.giveUpAt {
-		qp.wakeAt(x.giveUpAt)
+		x.wakeAt(x.giveUpAt)
 		return
 	}
-	qp.failOldest(rdma.StatusRetryExceeded, rdma.Errorf(rdma.ErrUnreachable,
-		"QP %#x at %v answered before, but has since been closed or has failed", qp.attr.PeerQPN, qp.route.to))
+	x.FailOldest(rdma.StatusRetryExceeded, rdma.Errorf(rdma.ErrUnreachable,
+		"QP %#x at %v answered before, but has since been closed or has failed", x.Attrs.PeerQPN, x.route.to))
 }
 
 // noteStall follows the peer's wait for a receive, and gives up when standard
 // mode's RNR retries would have.
-func (qp *QP) noteStall(now rdma.Time, stall wire.Syndrome, advanced bool) {
-	r := &qp.ext.recovery
+func (x *extended) noteStall(now rdma.Time, stall wire.Syndrome, advanced bool) {
+	r := &x.recovery
 	wasStalled := r.stalled
-	if r.stalled = stall.IsRNR() && qp.ext.sending && qp.InFlight(); !r.stalled {
+	if r.stalled = stall.IsRNR() && x.sending && x.InFlight(); !r.stalled {
 		return
 	}
 	if advanced || !wasStalled {
-		qp.count(RNRReceived)
+		x.count(RNRReceived)
 		r.stalledAt = now
 	}
 	delay := wire.RNRDelay(stall.Code())
-	if qp.attr.RNRRetries != rdma.MaxRetries && now.Sub(r.stalledAt) >= time.Duration(qp.attr.RNRRetries)*delay {
+	if x.Attrs.RNRRetries != rdma.MaxRetries && now.Sub(r.stalledAt) >= time.Duration(x.Attrs.RNRRetries)*delay {
 		// Reads before it get their responses first.
-		if index := qp.sends.requestAt(qp.ext.out[requestStream].delivered); index == qp.sends.Head() {
-			qp.failNotReady(index, delay)
+		if index := x.Sends.Holding(x.out[requestStream].delivered); index == x.Sends.Head() {
+			x.FailNotReady(index, x.route.to, delay)
 		}
 	}
 }

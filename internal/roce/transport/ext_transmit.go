@@ -24,29 +24,28 @@ func (d *draft) grow(n int) []byte {
 	return d.buf[d.size-n : d.size]
 }
 
-func (qp *QP) aim(b *batch, to netip.AddrPort, path uint8) {
-	b.From, b.To, b.SourcePort, b.TOS = qp.route.from, to, int(path), qp.route.tos|ecnCapable
+func (x *extended) aim(b *batch, to netip.AddrPort, path uint8) {
+	b.From, b.To, b.SourcePort, b.TOS = x.route.from, to, int(path), x.route.tos|ecnCapable
 	b.Standard, b.HasICRC = false, false
 }
 
-func (qp *QP) newDraft(d *draft, b *batch, size int) {
-	*d = draft{buf: b.next(size)[:size-qp.ext.trailerLen()], size: wire.BTHLen}
+func (x *extended) newDraft(d *draft, b *batch, size int) {
+	*d = draft{buf: b.next(size)[:size-x.trailerLen()], size: wire.BTHLen}
 }
 
-func (qp *QP) addAck(now rdma.Time, d *draft) {
-	if a := &qp.ext.acks; a.end > 0 {
+func (x *extended) addAck(now rdma.Time, d *draft) {
+	if a := &x.acks; a.end > 0 {
 		words := a.words()
-		qp.putAck(now, d.grow(wire.AckFrameLen+8*words), words)
+		x.putAck(now, d.grow(wire.AckFrameLen+8*words), words)
 	}
 }
 
 // seal numbers the draft, protects it and adds it to the batch.
-func (qp *QP) seal(now rdma.Time, b *batch, d *draft) {
-	x := qp.ext
+func (x *extended) seal(now rdma.Time, b *batch, d *draft) {
 	number := x.recovery.sent.Tail()
 	header := wire.ExtHeader{
 		Opcode: wire.ExtData, Flags: d.flags, Path: uint8(b.SourcePort), Heard: x.paths.heard,
-		Version: wire.ExtendedVersion, DestQP: qp.attr.PeerQPN, Number: uint32(number),
+		Version: wire.ExtendedVersion, DestQP: x.Attrs.PeerQPN, Number: uint32(number),
 	}
 	header.Put(d.buf)
 	end := (d.size + len(d.tail) + 3) &^ 3
@@ -56,80 +55,75 @@ func (qp *QP) seal(now rdma.Time, b *batch, d *draft) {
 	} else {
 		clear(pkt[d.size+copy(pkt[d.size:], d.tail) : end])
 		if _, err := x.sealer.Seal(pkt[:wire.BTHLen], number, pkt[:wire.BTHLen], pkt[wire.BTHLen:end]); err != nil {
-			qp.Fail(rdma.EventQPFatal, err)
+			x.Fail(rdma.EventQPFatal, err)
 			return
 		}
 	}
 	b.commit(len(pkt))
 	d.sent.at, d.sent.size, d.sent.path = now, uint16(len(pkt)), uint8(b.SourcePort)
-	qp.track(now, &d.sent)
+	x.track(now, &d.sent)
 }
 
 // fillBatch sends one control packet, or a batch of data by one path.
-func (qp *QP) fillBatch(now rdma.Time, b *batch) {
-	x := qp.ext
-	if qp.refusal != nil && !qp.responder.refused && (x.responses.Len() == 0 || x.peerClosed) && qp.attr.State != rdma.StateError {
-		qp.count(NaksSent)
-		qp.Fail(qp.refusal.event, qp.refusal.err)
+func (x *extended) fillBatch(now rdma.Time, b *batch) {
+	if x.refusal != nil && !x.std.responder.refused && (x.responses.Len() == 0 || x.peerClosed) && x.Attrs.State != rdma.StateError {
+		x.count(NaksSent)
+		x.Fail(x.refusal.Event, x.refusal.Err)
 	}
-	if x.peerClosed && x.sending && qp.sends.Len() > 0 {
-		qp.failPeerClosed(now)
+	if x.peerClosed && x.sending && x.Sends.Len() > 0 {
+		x.failPeerClosed(now)
 	}
 	switch {
 	case x.peerClosed:
 		return
-	case qp.attr.State == rdma.StateError:
+	case x.Attrs.State == rdma.StateError:
 		// A refusal in standard mode is told by its NAK, which names the request.
-		if x.acks.due && !qp.responder.refused {
-			qp.addLastWord(now, b)
+		if x.acks.due && !x.std.responder.refused {
+			x.addLastWord(now, b)
 		}
 		return
-	case qp.addControl(now, b):
+	case x.addControl(now, b):
 		b.full = true
 		return
 	}
-	qp.addBatchOfData(now, b)
-	if b.count == 0 && x.acks.urgent && qp.attr.State != rdma.StateError {
+	x.addBatchOfData(now, b)
+	if b.count == 0 && x.acks.urgent && x.Attrs.State != rdma.StateError {
 		var d draft
-		qp.aim(b, qp.route.to, x.paths.current)
-		qp.newDraft(&d, b, safeDatagram)
-		qp.addAck(now, &d)
-		qp.seal(now, b, &d)
+		x.aim(b, x.route.to, x.paths.current)
+		x.newDraft(&d, b, safeDatagram)
+		x.addAck(now, &d)
+		x.seal(now, b, &d)
 	}
 }
 
 // addLastWord tells the peer what was carried out, and that no more will be.
-func (qp *QP) addLastWord(now rdma.Time, b *batch) {
-	x := qp.ext
+func (x *extended) addLastWord(now rdma.Time, b *batch) {
 	path := x.paths.current
 	if x.paths.acksOwed != 0 {
 		path = takePath(&x.paths.acksOwed)
 	}
 	var d draft
-	qp.aim(b, qp.route.to, path)
-	qp.newDraft(&d, b, safeDatagram)
-	qp.addAck(now, &d)
+	x.aim(b, x.route.to, path)
+	x.newDraft(&d, b, safeDatagram)
+	x.addAck(now, &d)
 	var syndrome wire.Syndrome
-	if qp.refusal != nil && !qp.responder.refused {
-		syndrome = qp.refusal.syndrome
+	if x.refusal != nil && !x.std.responder.refused {
+		syndrome = syndromes[x.refusal.Reason]
 	}
 	wire.PutClose(d.grow(wire.CloseLen), syndrome)
-	qp.seal(now, b, &d)
+	x.seal(now, b, &d)
 	x.acks.due = x.paths.acksOwed != 0
 	b.full = x.acks.due
 }
 
 // sayFarewell is addLastWord for a QP whose state is about to go.
-func (qp *QP) sayFarewell(now rdma.Time) {
-	if qp.ext == nil || qp.ext.peerClosed {
-		return
-	}
-	a := &qp.ext.acks
+func (x *extended) sayFarewell(now rdma.Time) {
+	a := &x.acks
 	a.lowest = [3]uint64{a.end, a.end, a.end}
 	var b batch
 	b.reset(make([]byte, safeDatagram), Offload{MaxSegments: 1}, nil)
-	qp.addLastWord(now, &b)
-	copy(qp.engine.queueManagement(b.Transmit, len(b.Data)), b.Data)
+	x.addLastWord(now, &b)
+	copy(x.engine.queueManagement(b.Transmit, len(b.Data)), b.Data)
 }
 
 func takePath(set *uint8) uint8 {
@@ -139,72 +133,69 @@ func takePath(set *uint8) uint8 {
 }
 
 // addControl adds a packet that needs a path, a size or an address of its own.
-func (qp *QP) addControl(now rdma.Time, b *batch) bool {
-	x := qp.ext
+func (x *extended) addControl(now rdma.Time, b *batch) bool {
 	if x.paths.pingsOwed|x.paths.acksOwed == 0 && !x.move.challengeOwed && !x.move.proofOwed && !x.size.probeOwed {
 		return false
 	}
 	var d draft
-	qp.newDraft(&d, b, safeDatagram)
+	x.newDraft(&d, b, safeDatagram)
 	switch {
 	case x.move.challengeOwed:
 		x.move.challengeOwed = false
-		qp.aim(b, x.move.candidate.to, 0)
+		x.aim(b, x.move.candidate.to, 0)
 		b.From = x.move.candidate.from
 		wire.PutToken(d.grow(wire.TokenLen), wire.FrameChallenge, x.move.candidate.token)
 	case x.move.proofOwed:
 		x.move.proofOwed = false
-		qp.aim(b, qp.route.to, 0)
+		x.aim(b, x.route.to, 0)
 		wire.PutToken(d.grow(wire.TokenLen), wire.FrameProof, x.move.proof)
 	case x.paths.acksOwed != 0:
-		qp.aim(b, qp.route.to, takePath(&x.paths.acksOwed))
-		qp.addAck(now, &d)
+		x.aim(b, x.route.to, takePath(&x.paths.acksOwed))
+		x.addAck(now, &d)
 	case x.paths.pingsOwed != 0:
-		qp.aim(b, qp.route.to, takePath(&x.paths.pingsOwed))
-		qp.addAck(now, &d)
-		qp.addPing(&d, packetPing)
+		x.aim(b, x.route.to, takePath(&x.paths.pingsOwed))
+		x.addAck(now, &d)
+		x.addPing(&d, packetPing)
 	default:
 		x.size.probeOwed = false
-		qp.aim(b, qp.route.to, x.paths.current)
-		qp.newDraft(&d, b, min(x.size.probing, len(b.buf)&^3))
-		qp.addPing(&d, packetSizeProbe)
+		x.aim(b, x.route.to, x.paths.current)
+		x.newDraft(&d, b, min(x.size.probing, len(b.buf)&^3))
+		x.addPing(&d, packetSizeProbe)
 		clear(d.grow(len(d.buf) - d.size))
 	}
-	qp.seal(now, b, &d)
+	x.seal(now, b, &d)
 	return true
 }
 
-func (qp *QP) addPing(d *draft, kind packetKind) {
+func (x *extended) addPing(d *draft, kind packetKind) {
 	wire.PutPing(d.grow(wire.PingLen))
 	d.flags, d.sent.kind = wire.ExtAckNow, kind
-	if qp.ext.recovery.probes > 1 {
+	if x.recovery.probes > 1 {
 		d.flags |= wire.ExtUnheard
 	}
-	qp.flagBacklog(d)
+	x.flagBacklog(d)
 }
 
 // flagBacklog asks for a share of the receiver's buffer, if we need one.
-func (qp *QP) flagBacklog(d *draft) {
-	if backlog := qp.backlog(); backlog > 0 && backlog+uint64(qp.ext.recovery.inFlight) > initialGrant {
+func (x *extended) flagBacklog(d *draft) {
+	if backlog := x.backlog(); backlog > 0 && backlog+uint64(x.recovery.inFlight) > initialGrant {
 		d.flags |= wire.ExtBacklog
 	}
 }
 
 // backlog returns how many bytes of the streams are waiting for their first
 // sending. It looks no further than a first grant.
-func (qp *QP) backlog() uint64 {
-	if qp.allSent() {
+func (x *extended) backlog() uint64 {
+	if x.allSent() {
 		return 0
 	}
-	x := qp.ext
 	requests := x.out[requestStream].next
-	return max(qp.requestsEnd(requests+initialGrant+1), requests) - requests + x.responseEnd - x.out[responseStream].next
+	return max(x.requestsEnd(requests+initialGrant+1), requests) - requests + x.responseEnd - x.out[responseStream].next
 }
 
 // sendable returns the first range that a stream could send, if there is one.
 // New bytes are held back unless fresh is set.
-func (qp *QP) sendable(stream int, fresh bool, room int) (r byteRange, again bool) {
-	x := qp.ext
+func (x *extended) sendable(stream int, fresh bool, room int) (r byteRange, again bool) {
 	s := &x.out[stream]
 	if len(s.lost) > 0 && (stream == responseStream || s.lost[0].start < x.requestLimit) {
 		r, again = s.lost[0], true
@@ -214,7 +205,7 @@ func (qp *QP) sendable(stream int, fresh bool, room int) (r byteRange, again boo
 	} else if fresh {
 		end := x.responseEnd
 		if stream == requestStream {
-			end = qp.requestsEnd(s.next + uint64(room) + 1)
+			end = x.requestsEnd(s.next + uint64(room) + 1)
 		}
 		r = byteRange{s.next, max(s.next, min(end, s.delivered+streamWindow))}
 	}
@@ -222,101 +213,99 @@ func (qp *QP) sendable(stream int, fresh bool, room int) (r byteRange, again boo
 }
 
 // allSent reports whether every byte of both streams is in flight or delivered.
-func (qp *QP) allSent() bool {
-	x, q := qp.ext, &qp.sends
+func (x *extended) allSent() bool {
+	q := &x.Sends
 	requests, responses := &x.out[requestStream], &x.out[responseStream]
-	return q.begun == q.Tail() && requests.next == q.position && responses.next == x.responseEnd &&
+	return q.Begun == q.Tail() && requests.next == q.Position && responses.next == x.responseEnd &&
 		len(requests.lost)+len(responses.lost) == 0
 }
 
 // mayGoUnasked reports whether the last packet of a burst can do without a prompt
 // acknowledgement: nobody waits for it, and messages are going to and fro.
-func (qp *QP) mayGoUnasked(now rdma.Time, d *draft) bool {
-	if !qp.replies || d.sent.chunkCount != 1 || d.sent.chunks[0].stream != requestStream || !qp.allSent() || qp.ext.recovery.isLossy(now) {
+func (x *extended) mayGoUnasked(now rdma.Time, d *draft) bool {
+	if !x.replies || d.sent.chunkCount != 1 || d.sent.chunks[0].stream != requestStream || !x.allSent() || x.recovery.isLossy(now) {
 		return false
 	}
-	q := &qp.sends
-	return q.Len() > 0 && q.Back().start == d.sent.chunks[0].start && q.Back().flags&rdma.Unsignaled != 0 && !q.Back().op.AwaitsResponse()
+	q := &x.Sends
+	return q.Len() > 0 && q.Back().Start == d.sent.chunks[0].start && q.Back().Flags&rdma.Unsignaled != 0 && !q.Back().Op.AwaitsResponse()
 }
 
-func (qp *QP) hasSendable(fresh bool) bool {
-	if qp.allSent() {
+func (x *extended) hasSendable(fresh bool) bool {
+	if x.allSent() {
 		return false
 	}
-	requests, _ := qp.sendable(requestStream, fresh, 0)
-	responses, _ := qp.sendable(responseStream, fresh, 0)
+	requests, _ := x.sendable(requestStream, fresh, 0)
+	responses, _ := x.sendable(responseStream, fresh, 0)
 	return requests.end > requests.start || responses.end > responses.start
 }
 
-func (qp *QP) addBatchOfData(now rdma.Time, b *batch) {
-	x := qp.ext
+func (x *extended) addBatchOfData(now rdma.Time, b *batch) {
 	r := &x.recovery
-	if !qp.hasSendable(true) {
+	if !x.hasSendable(true) {
 		r.limited = false
-		qp.armProbe(now) // whatever holds back a request, the peer's answer may end it
+		x.armProbe(now) // whatever holds back a request, the peer's answer may end it
 		return
 	}
 	window, rate := r.congestion.Limits(now)
-	granted := qp.grantedWindow()
-	if r.limited = !qp.pacer.open(now, rate, qp, b); r.limited {
+	granted := x.grantedWindow()
+	if r.limited = !x.pacer.open(now, rate, x.QP, b); r.limited {
 		return
 	}
 	size := x.size.within(min(window, max(granted, initialGrant), b.limit*2))
 	size = min(size, len(b.buf)&^3)
 	path := x.paths.current
-	if qp.backlog() > uint64(size) || r.inFlight > size {
-		path = qp.bulkPath(now, b)
+	if x.backlog() > uint64(size) || r.inFlight > size {
+		path = x.bulkPath(now, b)
 	}
-	qp.aim(b, qp.route.to, path)
+	x.aim(b, x.route.to, path)
 	for more := true; more; {
 		if r.limited = r.inFlight >= window && r.inFlight > 0; r.limited || !b.fits(size) {
 			break
 		}
 		var d draft
-		if qp.newDraft(&d, b, size); !qp.addChunks(now, &d, r.inFlight < granted) {
+		if x.newDraft(&d, b, size); !x.addChunks(now, &d, r.inFlight < granted) {
 			break
 		}
 		inFlight := r.inFlight + d.size + len(d.tail)
 		r.unrequested += d.size + len(d.tail)
-		more = inFlight < window && qp.hasSendable(inFlight+x.trailerLen()+3 < granted)
+		more = inFlight < window && x.hasSendable(inFlight+x.trailerLen()+3 < granted)
 		r.limited = inFlight >= window
-		if !more && !qp.mayGoUnasked(now, &d) || rate != 0 || inFlight+x.trailerLen()+3 >= window || r.unrequested >= min(window/4, granted/4, qp.ackEvery()) {
+		if !more && !x.mayGoUnasked(now, &d) || rate != 0 || inFlight+x.trailerLen()+3 >= window || r.unrequested >= min(window/4, granted/4, x.ackEvery()) {
 			d.flags, r.unrequested = d.flags|wire.ExtAckNow, 0
 		}
-		qp.flagBacklog(&d)
-		qp.seal(now, b, &d)
+		x.flagBacklog(&d)
+		x.seal(now, b, &d)
 	}
-	qp.pacer.sent(now, rate, len(b.Data))
-	qp.armProbe(now)
-	if qp.completeRequests(); x.requestLimit != ^uint64(0) && b.count == 0 && qp.hasSendable(true) && r.inFlight == 0 {
-		qp.makeReady()
+	x.pacer.sent(now, rate, len(b.Data))
+	x.armProbe(now)
+	if x.completeRequests(); x.requestLimit != ^uint64(0) && b.count == 0 && x.hasSendable(true) && r.inFlight == 0 {
+		x.makeReady()
 	}
 }
 
 // addChunks fills a draft with data, or returns false if there is none. The
 // streams take turns to go first.
-func (qp *QP) addChunks(now rdma.Time, d *draft, fresh bool) bool {
-	x := qp.ext
-	if !qp.hasSendable(fresh) {
+func (x *extended) addChunks(now rdma.Time, d *draft, fresh bool) bool {
+	if !x.hasSendable(fresh) {
 		return false
 	}
 	if x.acks.urgent || x.acks.due && x.acks.dueBy.Sub(now) < maxAckHold/2 {
-		qp.addAck(now, d)
+		x.addAck(now, d)
 	}
 	d.sent.kind = packetData
 	stream, idle, again := requestStream, 0, false
 	if x.responses.Len() > 0 {
 		stream = int(x.recovery.sent.Tail() % 2)
 	}
-	for d.sent.chunkCount < wire.MaxChunks && idle < 2 && len(d.tail) == 0 && (d.sent.chunkCount == 0 || !qp.allSent()) {
+	for d.sent.chunkCount < wire.MaxChunks && idle < 2 && len(d.tail) == 0 && (d.sent.chunkCount == 0 || !x.allSent()) {
 		room := len(d.buf) - d.size - wire.ChunkLen
 		if room <= 0 {
 			break
 		}
-		r, isRepeat := qp.sendable(stream, fresh, room)
+		r, isRepeat := x.sendable(stream, fresh, room)
 		if r.end > r.start {
 			r.end = min(r.end, r.start+uint64(room))
-			qp.addChunk(d, stream, r)
+			x.addChunk(d, stream, r)
 			again, idle = again || isRepeat, 0
 		} else {
 			idle++
@@ -324,14 +313,13 @@ func (qp *QP) addChunks(now rdma.Time, d *draft, fresh bool) bool {
 		stream ^= 1
 	}
 	if again {
-		qp.countRetransmits(1)
+		x.countRetransmits(1)
 	}
 	return true
 }
 
 // addChunk adds r, or as much of it as is still in memory.
-func (qp *QP) addChunk(d *draft, stream int, r byteRange) {
-	x := qp.ext
+func (x *extended) addChunk(d *draft, stream int, r byteRange) {
 	kind := wire.FrameRequests + wire.FrameType(stream)
 	head := d.grow(wire.ChunkLen)
 	length, want := 0, int(r.end-r.start)
@@ -339,9 +327,9 @@ func (qp *QP) addChunk(d *draft, stream int, r byteRange) {
 		var data []byte
 		var end uint64
 		if position := r.start + uint64(length); stream == requestStream {
-			data = qp.requestsFrom(position, want-length)
+			data = x.requestsFrom(position, want-length)
 		} else {
-			data, end = qp.responseFrom(position, want-length)
+			data, end = x.responseFrom(position, want-length)
 		}
 		if len(data) == 0 {
 			if length == 0 && stream == responseStream {

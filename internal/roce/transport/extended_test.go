@@ -30,8 +30,8 @@ func TestNegotiation(t *testing.T) {
 	}{
 		{name: "both auto", mode: rdma.ModeExtended},
 		{name: "auto and extended", b: extendedOnly, mode: rdma.ModeExtended},
-		{name: "auto and standard", b: standard, mode: rdma.ModeStandard},
-		{name: "extended and standard", a: extendedOnly, b: standard, failure: "set to standard mode"},
+		{name: "auto and standard", b: standardMode, mode: rdma.ModeStandard},
+		{name: "extended and standard", a: extendedOnly, b: standardMode, failure: "set to standard mode"},
 		{name: "wrong key", a: Config{Key: testKey(1)}, b: Config{Key: testKey(2)}, failure: "different key"},
 		{name: "peer has no key", a: Config{Key: testKey(1)}, failure: "has no key"},
 		{name: "peer needs a key", b: Config{Key: testKey(1)}, failure: "requires a key"},
@@ -94,7 +94,7 @@ func TestSwitchInMidTransfer(t *testing.T) {
 		}
 		a, b := n.connect(Config{}, sharedArea, nil)
 		runFlows(t, n, newFlow(a, b, 200, 4096), newFlow(b, a, 200, 4096))
-		if a.requester.sent == 0 || a.ext == nil || a.ext.out[requestStream].delivered == 0 {
+		if a.std.requester.sent == 0 || a.ext == nil || a.ext.out[requestStream].delivered == 0 {
 			t.Fatalf("seed %d did not use both modes", seed)
 		}
 	}

@@ -3,26 +3,18 @@ package transport
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/roce/wire"
+	"github.com/farwire/farwire/internal/soft/core"
 )
 
 // This file decides when a request has failed, and says why in words.
 
 // safeDatagram is a UDP payload that every IPv6 path carries.
 const safeDatagram = 1232
-
-// failure is the first cause of a QP's failure, and what flushed requests report.
-type failure struct{ cause, flushed error }
-
-func (qp *QP) flushErr() error {
-	if qp.failure == nil {
-		return errQPClosed
-	}
-	return qp.failure.flushed
-}
 
 // patience counts the Timeouts that pass without progress. It counts them one by
 // one, so that a pause of our own process uses up only one.
@@ -39,12 +31,12 @@ func (p *patience) exhausted(now rdma.Time, qp *QP) bool {
 	if now >= p.deadline(qp) {
 		p.periods, p.periodStart = p.periods+1, now
 	}
-	if int(p.periods) <= qp.attr.Retries {
+	if int(p.periods) <= qp.Attrs.Retries {
 		return false
 	}
-	if grace := qp.engine.config.Grace; grace != nil && qp.attr.WaitsWhileStopped() {
-		if wait := grace(qp.owner); wait > 0 {
-			p.periods, p.periodStart = int32(qp.attr.Retries), now.Add(wait-qp.timeout())
+	if grace := qp.engine.config.Grace; grace != nil && qp.Attrs.WaitsWhileStopped() {
+		if wait := grace(qp.Owner); wait > 0 {
+			p.periods, p.periodStart = int32(qp.Attrs.Retries), now.Add(wait-qp.timeout())
 			return false
 		}
 	}
@@ -57,7 +49,7 @@ func (qp *QP) failSilent(now rdma.Time, hint string) {
 	var text string
 	switch peer := qp.route.to; {
 	case !qp.hasContact():
-		text = fmt.Sprintf("nothing ever came from %v in %s; is UDP blocked, or is QP %#x there not connected to this one?", peer, effort, qp.attr.PeerQPN)
+		text = fmt.Sprintf("nothing ever came from %v in %s; is UDP blocked, or is QP %#x there not connected to this one?", peer, effort, qp.Attrs.PeerQPN)
 	case qp.heardAt > qp.patience.since:
 		text = fmt.Sprintf("%v still sends, but acknowledged nothing new in %s; are packets lost one way, or do the PSNs differ?", peer, effort)
 	default:
@@ -67,65 +59,17 @@ func (qp *QP) failSilent(now rdma.Time, hint string) {
 	if qp.sendErr != nil {
 		text += fmt.Sprintf(" The socket said: %v", qp.sendErr)
 	}
-	qp.failOldest(rdma.StatusRetryExceeded, rdma.Errorf(rdma.ErrUnreachable, "%s", text))
+	qp.FailOldest(rdma.StatusRetryExceeded, rdma.Errorf(rdma.ErrUnreachable, "%s", text))
 }
 
 // hasContact reports whether anything has come from the peer, if only through
 // the connection manager.
 func (qp *QP) hasContact() bool { return qp.hasHeard || qp.hint.Buffer > 0 }
 
-func (qp *QP) failOldest(status rdma.Status, cause error) {
-	if qp.sends.Len() > 0 {
-		qp.failRequest(qp.sends.Head(), status, cause)
-	} else {
-		qp.Fail(rdma.EventQPFatal, cause)
-	}
-}
-
-func (qp *QP) failNotReady(index uint64, delay time.Duration) {
-	qp.failRequest(index, rdma.StatusRNRRetryExceeded, fmt.Errorf(
-		"the receiver at %v had no buffer posted in %d tries, %v apart; post receives sooner, or raise RNRRetries",
-		qp.route.to, qp.attr.RNRRetries+1, delay))
-}
-
-// requestAt returns the index of the begun request that holds position, or of the
-// last one begun. There is at least one.
-func (q *sendQueue) requestAt(position uint64) uint64 {
-	low, high := q.Head(), q.begun-1
-	for low < high {
-		if middle := (low + high) / 2; q.At(middle).end <= position {
-			low = middle + 1
-		} else {
-			high = middle
-		}
-	}
-	return low
-}
-
 // failRefused fails the request at position, which the peer has refused.
 func (qp *QP) failRefused(position uint64, syndrome wire.Syndrome) {
-	index := qp.sends.requestAt(position)
-	w, peer := qp.sends.At(index), qp.route.to
-	status, text := rdma.StatusRemoteOperation, "had a fault of its own, such as a bad receive buffer or a full CQ"
-	switch {
-	case syndrome == wire.NakMismatch:
-		status, text = rdma.StatusMismatch, fmt.Sprintf("holds other data at %#x than the expected hash says", w.raddr)
-	case syndrome == wire.NakRemoteOp && w.op == rdma.OpFlush:
-		text = "could not make the range durable: its sync failed"
-	case syndrome == wire.NakRemoteAccess && w.op == rdma.OpFlush:
-		status, text = rdma.StatusRemoteAccess, fmt.Sprintf("refused at %#x: the key or range is wrong, or the region lacks that kind of Flush, as volatile memory does", w.raddr)
-	case syndrome == wire.NakRemoteAccess && w.op == rdma.OpSendInvalidate:
-		status, text = rdma.StatusRemoteAccess, "refused to invalidate the key: it must be that of a type 2 window bound to this connection"
-	case syndrome == wire.NakRemoteAccess:
-		status, text = rdma.StatusRemoteAccess, fmt.Sprintf("refused access at %#x: the key is wrong or revoked, or lacks the range or the right", w.raddr)
-	case syndrome == wire.NakInvalidRequest && w.op.IsSend():
-		status, text = rdma.StatusRemoteInvalid, "found it invalid: its receive buffer is too small, or the MTUs differ"
-	case syndrome == wire.NakInvalidRequest && (w.op.IsAtomic() || w.op == rdma.OpAtomicWrite):
-		status, text = rdma.StatusRemoteInvalid, fmt.Sprintf("found it invalid: the address %#x must be a multiple of 8, and the peer must serve atomics", w.raddr)
-	case syndrome == wire.NakInvalidRequest:
-		status, text = rdma.StatusRemoteInvalid, "found it invalid: it does not serve the operation, or the MTUs or MaxReads differ"
-	}
-	qp.failRequest(index, status, fmt.Errorf("%v %s", peer, text))
+	reason := max(slices.Index(syndromes[:], syndrome), int(core.Fault))
+	qp.FailRefused(qp.Sends.Holding(position), core.Reason(reason), qp.route.to, ", or the MTUs differ")
 }
 
 // ErrTooBig is what SendFailed looks for to tell that a packet exceeded the path.
@@ -139,10 +83,11 @@ func (e *Engine) SendFailed(now rdma.Time, t *Transmit, cause error) {
 	if qp == nil || qp.peer == nil {
 		return
 	}
-	qp.sendErr = cause
-	qp.reroute(now)
-	if errors.Is(cause, ErrTooBig) && t.Standard && qp.caps.Type == rdma.RC {
-		qp.failOldest(rdma.StatusLocalLength, fmt.Errorf("the path to %v no longer carries the MTU of %d; connect with a smaller one: %w",
-			t.To, qp.attr.MTU, cause))
+	if qp.sendErr = cause; qp.ext != nil {
+		qp.ext.reroute(now)
+	}
+	if errors.Is(cause, ErrTooBig) && t.Standard && qp.Type == rdma.RC {
+		qp.FailOldest(rdma.StatusLocalLength, fmt.Errorf("the path to %v no longer carries the MTU of %d; connect with a smaller one: %w",
+			t.To, qp.Attrs.MTU, cause))
 	}
 }

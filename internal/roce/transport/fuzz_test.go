@@ -36,7 +36,7 @@ func victim(t testing.TB, config Config) (n *network, a, b *end, guarded []byte)
 // FuzzHostilePeer gives a QP a series of packets with good checksums, as its own
 // peer could, starting from the packets of a true exchange.
 func FuzzHostilePeer(f *testing.F) {
-	for i, config := range []Config{standard, extendedOnly} {
+	for i, config := range []Config{standardMode, extendedOnly} {
 		n, _, b, _ := victim(f, config)
 		var script []byte
 		n.tap = func(p *packet) bool {
@@ -49,7 +49,7 @@ func FuzzHostilePeer(f *testing.F) {
 		f.Add(i == 1, script)
 	}
 	f.Fuzz(func(t *testing.T, isExtended bool, script []byte) {
-		n, a, b, guarded := victim(t, []Config{standard, extendedOnly}[index(isExtended)])
+		n, a, b, guarded := victim(t, []Config{standardMode, extendedOnly}[index(isExtended)])
 		n.loss = 1
 		meta := Meta{From: a.host.addr, To: b.host.addr}
 		for len(script) > 2 {

@@ -153,7 +153,7 @@ func runFlows(t *testing.T, n *network, flows ...*flow) {
 		if !f.act(t) || !bytes.Equal(f.to.mem, f.model) {
 			t.Fatal("the shared area differs from the model's")
 		}
-		if err := f.from.Err(); err != nil {
+		if err := f.from.Cause(); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -184,7 +184,7 @@ func TestRequestsMatchModelUnderFaults(t *testing.T) {
 				config.Buffer = []int{64 << 10, 425984, 8 << 20}[n.random.IntN(3)]
 				mtu, maxReads := 256<<n.random.IntN(5), 1+n.random.IntN(16)
 				a, b := n.addHost(config).newEnd(rdma.RC, sharedArea), n.addHost(config).newEnd(rdma.RC, sharedArea)
-				a.attr.SendPSN = rdma.Max24 - uint32(n.random.IntN(500))
+				a.Attrs.SendPSN = rdma.Max24 - uint32(n.random.IntN(500))
 				// At the worst rates, the nine tries of standard mode's default Timeout can all be lost.
 				adjust := func(attr *rdma.QPAttr) { attr.MTU, attr.MaxReads, attr.Timeout = mtu, maxReads, 4*time.Second }
 				a.connectTo(b, adjust)

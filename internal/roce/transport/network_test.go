@@ -13,6 +13,7 @@ import (
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/roce/wire"
 	"github.com/farwire/farwire/internal/secure"
+	"github.com/farwire/farwire/internal/soft/core"
 	"github.com/farwire/farwire/internal/soft/memory"
 	"github.com/farwire/farwire/internal/soft/queues"
 )
@@ -118,13 +119,19 @@ func (n *network) addHost(config Config) *host {
 	config.OnEvent = func(e rdma.Event) { h.events = append(h.events, e) }
 	config.OnManagement = func(rdma.Time, Meta, []byte) {}
 	config.Route = func(_, _ netip.Addr) (netip.Addr, int, error) { return h.addr.Addr(), n.ipMTU, nil }
-	config.Persist = func(qp *QP, ticket uint64, _ *memory.Region, _, _ int) (bool, error) {
-		h.syncs = append(h.syncs, func(err error) { qp.Resume(n.now, ticket, err) })
-		return false, nil
-	}
+	config.Gate = h
 	h.Engine = New(config)
 	n.hosts = append(n.hosts, h)
 	return h
+}
+
+func (h *host) Enter() rdma.Time { return h.net.now }
+func (h *host) Leave()           {}
+
+// later leaves a sync or a fetch for the test to finish.
+func (h *host) later(done func(error)) (bool, error) {
+	h.syncs = append(h.syncs, done)
+	return false, nil
 }
 
 func (n *network) flush() {
@@ -254,6 +261,8 @@ type end struct {
 	sends, recvs *queues.CQ
 	mem          []byte
 	key          uint32
+	region       *memory.Region
+	caps         rdma.QPCaps
 }
 
 const allAccess = rdma.LocalWrite | rdma.RemoteAccess | rdma.FlushAccess
@@ -261,18 +270,19 @@ const allAccess = rdma.LocalWrite | rdma.RemoteAccess | rdma.FlushAccess
 func (h *host) newEnd(kind rdma.QPType, size int) *end {
 	e := &end{host: h, mem: h.net.randomBytes(size)}
 	e.sends, e.recvs = queues.NewCQ(1<<16, nil, h.config.OnEvent), queues.NewCQ(1<<16, nil, h.config.OnEvent)
-	e.key = h.Keys.Register(1, e.mem, 0, allAccess).Key()
-	caps := rdma.QPCaps{Type: kind, MaxSends: 1 << 12, MaxRecvs: 1 << 12, MaxSendSpans: 4, MaxRecvSpans: 4, MaxInline: 64}
+	e.region = h.Keys.Register(1, e.mem, 0, allAccess)
+	e.key, e.region.Persist = e.region.Key(), func(_, _ int, done func(error)) (bool, error) { return h.later(done) }
+	e.caps = rdma.QPCaps{Type: kind, MaxSends: 1 << 12, MaxRecvs: 1 << 12, MaxSendSpans: 4, MaxRecvSpans: 4, MaxInline: 64}
 	var err error
-	if e.QP, err = h.NewQP(QPConfig{QPCaps: caps, Domain: 1, SendCQ: e.sends, RecvCQ: e.recvs}); err != nil {
+	if e.QP, err = h.NewQP(core.Config{QPCaps: e.caps, Domain: 1, SendCQ: e.sends, RecvCQ: e.recvs}); err != nil {
 		h.net.t.Fatal(err)
 	}
 	return e
 }
 
 func (e *end) connectTo(peer *end, adjust func(*rdma.QPAttr)) {
-	n, attr := e.host.net, e.Attr()
-	attr.Path.Peer, attr.PeerQPN, attr.RecvPSN = peer.host.addr, peer.Number(), peer.Attr().SendPSN
+	n, attr := e.host.net, e.InForce()
+	attr.Path.Peer, attr.PeerQPN, attr.RecvPSN = peer.host.addr, peer.Number(), peer.InForce().SendPSN
 	if adjust != nil {
 		adjust(&attr)
 	}
@@ -282,7 +292,7 @@ func (e *end) connectTo(peer *end, adjust func(*rdma.QPAttr)) {
 		if err := e.Modify(n.now, attr, route); err != nil {
 			n.t.Fatal(err)
 		}
-		attr = e.Attr()
+		attr = e.InForce()
 	}
 }
 
@@ -303,16 +313,16 @@ func (e *end) post(wr rdma.SendWR) {
 	if err := rdma.CheckSend(&wr, &e.caps, &Limits); err != nil {
 		t.Fatal(err)
 	}
-	if _, err := e.PostSend(e.host.net.now, []rdma.SendWR{wr}); err != nil {
+	if _, err := e.PostSend(e.host.net.now, []rdma.SendWR{wr}, false); err != nil {
 		t.Fatal(err)
 	}
 }
 
 func (e *end) postRecv(id uint64, spans []rdma.Span) {
-	if _, err := e.PostRecv([]rdma.RecvWR{{ID: id, Spans: spans}}); err != nil {
+	if _, err := e.QueueReceives([]rdma.RecvWR{{ID: id, Spans: spans}}); err != nil {
 		e.host.net.t.Fatal(err)
 	}
-	e.host.ResumeReceivers(e.host.net.now, e.Receives())
+	e.Replenish(e.host.net.now)
 }
 
 func poll(cq *queues.CQ) (c rdma.Completion, ok bool) {

@@ -16,12 +16,8 @@ import (
 // page returns a key to the end's memory that makes every request wait for finishSync.
 func (e *end) page(check func(offset, length int) error) uint32 {
 	h := e.host
-	h.config.Fetch = func(qp *QP, ticket uint64, _ memory.Buffer, _ rdma.Access) (bool, error) {
-		h.syncs = append(h.syncs, func(err error) { qp.Resume(h.net.now, ticket, err) })
-		return false, nil
-	}
 	region := h.Keys.Register(1, e.mem, 0, allAccess|rdma.OnDemand)
-	region.Backing = &memory.Backing{Check: check, Fetch: func([]byte, bool, func(error)) (bool, error) { return false, nil }}
+	region.Backing = &memory.Backing{Check: check, Fetch: func(_ []byte, _ bool, done func(error)) (bool, error) { return h.later(done) }}
 	return region.Key()
 }
 
@@ -76,7 +72,7 @@ func TestRequestsFailIfTheirPagesHaveGone(t *testing.T) {
 // The tap does to each Flush and Atomic Write what Soft-RoCE does when it resends one.
 func TestAddressLostInAResendDoesNoHarm(t *testing.T) {
 	n := newNetwork(t, 1)
-	a, b := n.connect(standard, 64, nil)
+	a, b := n.connect(standardMode, 64, nil)
 	a.post(rdma.SendWR{Op: rdma.OpAtomicWrite, SwapAdd: 7, RKey: b.key})
 	if c := n.await(a.sends); c.Err != nil || binary.NativeEndian.Uint64(b.mem) != 7 {
 		t.Fatalf("an Atomic Write that meant the address zero: %v", c.Err)
@@ -91,7 +87,7 @@ func TestAddressLostInAResendDoesNoHarm(t *testing.T) {
 		return true
 	}
 	var synced [2]int
-	b.host.config.Persist = func(_ *QP, _ uint64, _ *memory.Region, offset, length int) (bool, error) {
+	b.region.Persist = func(offset, length int, _ func(error)) (bool, error) {
 		synced = [2]int{offset, offset + length}
 		return true, nil
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/roce/wire"
+	"github.com/farwire/farwire/internal/soft/core"
 )
 
 const recordSize = 6000
@@ -48,7 +49,7 @@ func TestCommitWaitsForSlowSyncs(t *testing.T) {
 			}
 			b.host.finishSync(nil)
 			if n.runFor(syncTime); a.sends.Ready() {
-				t.Fatalf("the commit ended before its last sync: %v", a.Err())
+				t.Fatalf("the commit ended before its last sync: %v", a.Cause())
 			}
 			b.host.finishSync(nil)
 			if c := n.await(a.sends); c.Err != nil || tailOf(b) != tail || len(b.host.syncs) != 0 {
@@ -88,7 +89,7 @@ func TestFailedSyncStopsWhatFollows(t *testing.T) {
 }
 
 func TestVerify(t *testing.T) {
-	const size = 5 * hashStep
+	const size = 5 * core.HashStep
 	n := newNetwork(t, 1)
 	n.faults = faults{loss: 0.1, reorder: 0.1}
 	a, b := n.connect(Config{}, size, nil)
@@ -111,7 +112,7 @@ func TestVerify(t *testing.T) {
 
 func TestFlushFindsThePeersChecksum(t *testing.T) {
 	n := newNetwork(t, 1)
-	a, b := n.connect(standard, 64, nil)
+	a, b := n.connect(standardMode, 64, nil)
 	n.tap = func(p *packet) bool {
 		_, isRxes := wire.NewSeed(p.meta.From, p.meta.To, len(p.data)).CheckRxeFlush(p.data, 0)
 		return isRxes || wire.Opcode(p.data[0]) != wire.Flush

@@ -29,64 +29,50 @@ func (qp *QP) PeerIsFarwire() bool {
 func (qp *QP) PeerIsForeign() bool { return qp.hint.Mode == rdma.ModeStandard && qp.hint.Buffer == 0 }
 
 // Outlasts reports whether the program asked to bear more than this much silence.
-func (qp *QP) Outlasts(silence time.Duration) bool { return qp.attr.Patience(0) > silence }
-
-// LosePeer fails the QP, and with it the oldest request as if that had timed out.
-// It reports whether the QP's event was EventDisconnected.
-func (qp *QP) LosePeer(cause error) (disconnected bool) {
-	switch {
-	case qp.attr.State == rdma.StateError:
-		return false
-	case qp.caps.Type == rdma.RC && qp.sends.Len() > 0:
-		qp.failRequest(qp.sends.Head(), rdma.StatusRetryExceeded, cause)
-		return false
-	}
-	qp.Fail(rdma.EventDisconnected, cause)
-	return true
-}
+func (qp *QP) Outlasts(silence time.Duration) bool { return qp.Attrs.Patience(0) > silence }
 
 // An idle peer is first probed after a fifth of KeepAlive, and then so often.
 const idlePart, presenceProbes = 5, 32
 
-// Probe says whether to make sure, whenever the QP is idle, that its peer is
+// WatchPresence says whether to make sure, whenever the QP is idle, that its peer is
 // still there. It is for RC peers that have no other way to tell, and needs
 // nothing of them: every RoCE device acknowledges a Write that it has had before.
-func (qp *QP) Probe(now rdma.Time, on bool) {
+func (qp *QP) WatchPresence(now rdma.Time, on bool) {
 	keepAlive := qp.engine.config.KeepAlive
-	if qp.requester.probes = 0; on && qp.caps.Type == rdma.RC && !qp.requiresExtended() && !qp.Outlasts(keepAlive) {
-		qp.requester.probes = 1
+	if qp.std.requester.probes = 0; on && qp.Type == rdma.RC && !qp.requiresExtended() && !qp.Outlasts(keepAlive) {
+		qp.std.requester.probes = 1
 		qp.wakeAt(now.Add(keepAlive / idlePart))
 	}
 }
 
-func (qp *QP) checkPresence(now rdma.Time) {
-	r, keepAlive := &qp.requester, qp.engine.config.KeepAlive
+func (s *standard) checkPresence(now rdma.Time) {
+	r, keepAlive := &s.requester, s.engine.config.KeepAlive
 	idle := keepAlive / idlePart
 	switch {
-	case r.probes == 0 || qp.ext != nil || qp.attr.State == rdma.StateError:
-	case r.acked < r.sent || !qp.hasHeard && qp.hint.Mode != rdma.ModeStandard: // it may not have connected yet
+	case r.probes == 0 || s.ext != nil || s.Attrs.State == rdma.StateError:
+	case r.acked < r.sent || !s.hasHeard && s.hint.Mode != rdma.ModeStandard: // it may not have connected yet
 		r.probes = 1
-		qp.wakeAt(now.Add(idle))
-	case now < qp.heardAt.Add(idle):
+		s.wakeAt(now.Add(idle))
+	case now < s.heardAt.Add(idle):
 		r.probes = 1
-		qp.wakeAt(qp.heardAt.Add(idle))
+		s.wakeAt(s.heardAt.Add(idle))
 	case now < r.resendAt:
-		qp.wakeAt(r.resendAt)
+		s.wakeAt(r.resendAt)
 	case r.probes > presenceProbes:
-		qp.engine.config.OnPeerSilent(qp.owner,
-			rdma.Errorf(ErrPeerLost, "%v has answered nothing for %v; did its QP close, or its host or the path fail?", qp.route.to, keepAlive))
+		s.engine.config.OnPeerSilent(s.Owner,
+			rdma.Errorf(ErrPeerLost, "%v has answered nothing for %v; did its QP close, or its host or the path fail?", s.route.to, keepAlive))
 	default:
 		r.probes, r.resendAt = r.probes+1, now.Add((keepAlive-idle)/presenceProbes)
-		qp.wakeAt(r.resendAt)
-		qp.sendPresenceProbe()
+		s.wakeAt(r.resendAt)
+		s.sendPresenceProbe()
 	}
 }
 
 // sendPresenceProbe sends an empty Write under the latest PSN that was acknowledged.
-func (qp *QP) sendPresenceProbe() {
+func (s *standard) sendPresenceProbe() {
 	var b batch
 	b.reset(make([]byte, wire.WriteOnly.PacketLen(0)), Offload{MaxSegments: 1}, nil)
-	b.use(&qp.route, 0)
-	b.add(&wire.Header{Opcode: wire.WriteOnly, AckReq: true, DestQP: qp.attr.PeerQPN, PSN: qp.attr.SendPSN + uint32(qp.requester.acked) - 1}, nil)
-	copy(qp.engine.queueManagement(b.Transmit, len(b.Data)), b.Data)
+	b.use(&s.route, 0)
+	b.add(&wire.Header{Opcode: wire.WriteOnly, AckReq: true, DestQP: s.Attrs.PeerQPN, PSN: s.Attrs.SendPSN + uint32(s.requester.acked) - 1}, nil)
+	copy(s.engine.queueManagement(b.Transmit, len(b.Data)), b.Data)
 }

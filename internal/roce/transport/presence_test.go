@@ -15,7 +15,7 @@ func TestIdleStandardPeerIsProbed(t *testing.T) {
 	n := newNetwork(t, testenv.Seed(t))
 	a, b := n.connect(Config{Mode: rdma.ModeStandard, KeepAlive: keepAlive}, 4096, nil)
 	a.host.config.OnPeerSilent = func(_ any, cause error) { a.LosePeer(cause) }
-	a.Probe(n.now, true)
+	a.WatchPresence(n.now, true)
 	b.host.paused = true // one that was never heard may be slow to connect
 	n.runFor(2 * keepAlive)
 	b.host.resume()
@@ -24,8 +24,8 @@ func TestIdleStandardPeerIsProbed(t *testing.T) {
 	n.runFor(20 * keepAlive)
 	n.loss = 0
 	a.writeAll(b)
-	if n.runFor(2 * keepAlive); a.Err() != nil || b.Err() != nil || b.recvs.Ready() {
-		t.Fatalf("probes disturbed the connection: %v, %v", a.Err(), b.Err())
+	if n.runFor(2 * keepAlive); a.Cause() != nil || b.Cause() != nil || b.recvs.Ready() {
+		t.Fatalf("probes disturbed the connection: %v, %v", a.Cause(), b.Cause())
 	}
 	a.writeAll(b)
 	a.postRecv(1, nil)
@@ -50,7 +50,7 @@ func TestOnlyAQPThatWaitsIsGivenGrace(t *testing.T) {
 			b.host.paused = true
 			a.startWrite(b)
 			if n.runFor(3 * time.Minute); a.sends.Ready() == c.lasts {
-				t.Fatalf("with %+v the QP's error is %v", c, a.Err())
+				t.Fatalf("with %+v the QP's error is %v", c, a.Cause())
 			} else if !c.lasts {
 				continue
 			}

@@ -5,45 +5,25 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/roce/cc"
 	"github.com/farwire/farwire/internal/roce/wire"
-	"github.com/farwire/farwire/internal/soft/memory"
-	"github.com/farwire/farwire/internal/soft/queues"
+	"github.com/farwire/farwire/internal/soft/core"
 )
 
-// QPConfig is what a QP is made with.
-type QPConfig struct {
-	rdma.QPCaps
-	Domain         memory.Domain
-	SendCQ, RecvCQ *queues.CQ
-	SRQ            *queues.RecvQueue // may be nil
-	Owner          any               // named by its events
-}
-
-// QP is a queue pair. Its small fields stand together, here and in its parts, as
-// TestIdleQPsStaySmall holds it to a size.
+// QP is a queue pair on RoCE: the core's QP, the path to its peer, and the two modes
+// that can carry its requests. Its small fields stand together, here and in its parts,
+// as TestIdleQPsStaySmall holds it to a size.
 type QP struct {
-	engine         *Engine
-	caps           rdma.QPCaps
-	domain         memory.Domain
-	sendCQ, recvCQ *queues.CQ
-	receives       *queues.RecvQueue
-	owner          any
-	number         uint32
-	sharesReceives bool
-	closed         bool
+	core.QP
+	engine *Engine
 
 	// These say which of the engine's lists hold the QP.
 	isReady, isHeld bool
-	deadline        rdma.Time
 	timerIndex      int32
-
-	slots queues.SendSlots
+	deadline        rdma.Time
 
 	qpState
-	probe estats.Probe
 
 	// OnFirstPacket, if set, is called when the peer is first heard.
 	OnFirstPacket func(now rdma.Time)
@@ -53,9 +33,6 @@ type QP struct {
 
 // qpState is all that a reset clears.
 type qpState struct {
-	attr    rdma.QPAttr
-	failure *failure // nil until there is one
-
 	route       Route
 	peer        *peer
 	awaitedPeer *peer
@@ -72,74 +49,39 @@ type qpState struct {
 	batchIDs int16
 	hasHeard bool
 	cnpDue   bool
-	draining bool // in StateSQD, with its event still to come
 	rxeFlush bool // selects Soft-RoCE's odd checksum for our Flushes
-	// requested is set once a request has come in StateRTR.
-	requested bool
 	// replies is set while the program answers each message at once, so that
 	// its acknowledgement is worth holding back to go with the answer.
 	replies bool
 
-	sends     sendQueue
-	inbound   inbound
-	slow      *slowRequest
-	refusal   *refusal
-	requester requester
-	responder responder
+	refusal   *core.Refusal
+	std       standard
 	handshake *handshake // while extended mode may yet be agreed
 	ext       *extended  // once it has been
 }
 
 // NewQP returns a QP in StateReset.
-func (e *Engine) NewQP(config QPConfig) (*QP, error) {
+func (e *Engine) NewQP(config core.Config) (*QP, error) {
 	if err := rdma.CheckRange("the number of QPs", len(e.qps)+1, 0, Limits.MaxQPs); err != nil {
 		return nil, err
 	}
-	qp := &QP{
-		engine: e, number: e.newQPN(), caps: config.QPCaps, domain: config.Domain, owner: config.Owner,
-		sendCQ: config.SendCQ, recvCQ: config.RecvCQ, receives: config.SRQ, sharesReceives: config.SRQ != nil,
-		deadline: rdma.Never,
-	}
-	if !qp.sharesReceives {
-		qp.receives = queues.NewRecvQueue(config.MaxRecvs, e.Keys, config.Domain)
-	}
-	qp.attr = rdma.DefaultAttr(&Limits, e.random.Uint32())
-	qp.probe.Start(e.config.Monitor, qp)
-	e.qps[qp.number] = qp
+	qp := &QP{engine: e, deadline: rdma.Never}
+	qp.Init(&e.Host, qp, e.newQPN(), config)
+	qp.std.QP, e.qps[qp.QPN] = qp, qp
 	return qp, nil
-}
-
-// Number returns the QPN.
-func (qp *QP) Number() uint32 { return qp.number }
-
-// Err returns why the QP failed, or nil.
-func (qp *QP) Err() error {
-	switch {
-	case qp.closed:
-		return errQPClosed
-	case qp.failure != nil:
-		return qp.failure.cause
-	}
-	return nil
-}
-
-// Attr returns the attributes in force.
-func (qp *QP) Attr() rdma.QPAttr {
-	attr := qp.attr
-	if attr.State >= rdma.StateRTS && qp.caps.Type == rdma.RC {
-		attr.Timeout = qp.timeout()
-	}
-	return attr
 }
 
 const standardTimeout = 500 * time.Millisecond
 
-func (qp *QP) timeout() time.Duration {
+// DefaultTimeout implements core.Carrier.
+func (qp *QP) DefaultTimeout() time.Duration {
 	if qp.ext != nil {
-		return cmp.Or(qp.attr.Timeout, extendedTimeout)
+		return extendedTimeout
 	}
-	return cmp.Or(qp.attr.Timeout, standardTimeout)
+	return standardTimeout
 }
+
+func (qp *QP) timeout() time.Duration { return cmp.Or(qp.Attrs.Timeout, qp.DefaultTimeout()) }
 
 // PeerHint is what the connection manager learnt about the peer.
 type PeerHint struct {
@@ -152,56 +94,38 @@ func (qp *QP) SetPeerHint(hint PeerHint) { qp.hint = hint }
 
 // NeedsRoute reports whether Modify would use its route argument.
 func (qp *QP) NeedsRoute(attr *rdma.QPAttr) bool {
-	return qp.attr.State == rdma.StateInit && attr.State == rdma.StateRTR && qp.caps.Type != rdma.UD && attr.Path.Peer.Addr().IsValid()
+	return qp.Attrs.State == rdma.StateInit && attr.State == rdma.StateRTR && qp.Type != rdma.UD && attr.Path.Peer.Addr().IsValid()
 }
 
 // Modify makes one step of the state machine, or changes nothing.
 func (qp *QP) Modify(now rdma.Time, attr rdma.QPAttr, route Route) error {
-	old := qp.Attr()
-	if qp.closed {
-		return errQPClosed
+	from := qp.Attrs.State
+	if from >= rdma.StateRTS && qp.Attrs.Timeout == 0 && attr.Timeout == standardTimeout {
+		attr.Timeout = qp.InForce().Timeout // the mode has changed since the caller looked
 	}
-	if old.State >= rdma.StateRTS && qp.attr.Timeout == 0 && attr.Timeout == standardTimeout {
-		attr.Timeout = old.Timeout // the mode has changed since the caller looked
-	}
-	if err := rdma.CheckModify(qp.caps.Type, &old, &attr, &Limits); err != nil {
+	if err := qp.CheckMove(&attr); err != nil {
 		return err
 	}
 	switch attr.State {
 	case rdma.StateReset:
 		qp.reset(now)
-		return nil
-	case rdma.StateError:
-		qp.Fail(0, rdma.Errorf(rdma.ErrDisconnected, "the program moved the QP to the error state"))
-		return nil
 	case rdma.StateRTR:
 		if err := qp.connect(&attr, route); err != nil {
 			return err
 		}
 	}
-	if old.State >= rdma.StateRTS {
-		attr.Timeout = qp.attr.Timeout // a default stays one
+	if qp.Move(attr); from == rdma.StateRTR && attr.State == rdma.StateRTS && qp.handshake != nil {
+		qp.handshake.sayHello(now)
 	}
-	qp.attr = attr
-	if old.State == rdma.StateSQE {
-		qp.failure = nil
-	}
-	if old.State == rdma.StateRTR && qp.handshake != nil {
-		qp.sayHello(now)
-	}
-	qp.draining = attr.State == rdma.StateSQD && (qp.draining || old.State == rdma.StateRTS)
-	qp.noteDrained()
-	if qp.sends.Len() > 0 {
+	if qp.Sends.Len() > 0 {
 		qp.makeReady()
 	}
 	return nil
 }
 
-var errQPClosed = rdma.Errorf(rdma.ErrClosed, "the QP is closed")
-
 // connect prepares for the peer that attr names, and fills in attr's defaults.
 func (qp *QP) connect(attr *rdma.QPAttr, route Route) error {
-	if qp.caps.Type == rdma.UD {
+	if qp.Type == rdma.UD {
 		return nil
 	}
 	if !route.to.IsValid() {
@@ -218,10 +142,10 @@ func (qp *QP) connect(attr *rdma.QPAttr, route Route) error {
 		qp.peer.budget = budgetFor(min(qp.hint.Buffer, qp.engine.config.Buffer))
 	}
 	qp.congestion = qp.engine.newController(cc.DCQCN, attr.MTU+headerAllowance, qp.peer.budget/2)
-	qp.responder.expected = attr.RecvPSN
-	qp.requester.mustAsk = qp.PeerIsForeign()
+	qp.std.responder.expected = attr.RecvPSN
+	qp.std.requester.mustAsk = qp.PeerIsForeign()
 	if qp.allowsExtended() {
-		qp.handshake = &handshake{from: route.from, to: route.to}
+		qp.handshake = &handshake{QP: qp, from: route.from, to: route.to}
 	}
 	return nil
 }
@@ -235,28 +159,31 @@ func (e *Engine) newController(algorithm cc.Algorithm, packetSize, maxWindow int
 
 // Close frees the QP. Outstanding requests make no completions.
 func (qp *QP) Close(now rdma.Time) {
-	if qp.closed {
+	if qp.Closed() {
 		return
 	}
 	qp.reset(now)
-	qp.probe.Close()
-	qp.closed, qp.attr.State = true, rdma.StateError
-	delete(qp.engine.qps, qp.number)
+	qp.Destroy()
+	delete(qp.engine.qps, qp.QPN)
 	qp.engine.lastQP = nil
 }
 
 func (qp *QP) reset(now rdma.Time) {
-	qp.probe.Reset()
-	qp.slots.Reset()
-	qp.sayFarewell(now)
+	if qp.ext != nil && !qp.ext.peerClosed {
+		qp.ext.sayFarewell(now)
+	}
 	qp.stop()
 	if qp.peer != nil {
 		qp.engine.leavePeer(qp.peer)
 	}
-	if !qp.sharesReceives {
-		qp.receives.Clear()
+	qp.qpState = qpState{std: standard{QP: qp}}
+}
+
+// Halt implements core.Carrier.
+func (qp *QP) Halt(error) {
+	if qp.stop(); qp.ext != nil {
+		qp.ext.ackSoon()
 	}
-	qp.qpState = qpState{attr: rdma.DefaultAttr(&Limits, qp.engine.random.Uint32())}
 }
 
 // stop gives back what the QP holds of shared resources.
@@ -264,44 +191,11 @@ func (qp *QP) stop() {
 	qp.stopTimer()
 	qp.awaitedPeer = nil
 	if qp.peer != nil {
-		qp.rewind()
+		qp.std.rewind()
 	}
 	if qp.ext != nil {
-		qp.stopExtended()
+		qp.ext.stopExtended()
 	}
-}
-
-// Fail moves the QP to StateError and flushes its queues. It reports event,
-// unless that is zero or the QP had already failed.
-func (qp *QP) Fail(event rdma.EventKind, cause error) {
-	if qp.attr.State == rdma.StateError {
-		return
-	}
-	qp.attr.State = rdma.StateError
-	qp.setErr(cause)
-	qp.probe.Fail(event)
-	qp.stop()
-	if qp.ext != nil {
-		qp.ackSoon()
-	}
-	if event != 0 {
-		qp.event(event, cause)
-	}
-	qp.flushSends()
-	qp.flushReceives()
-	if qp.sharesReceives {
-		qp.event(rdma.EventLastReceive, nil)
-	}
-}
-
-func (qp *QP) setErr(cause error) {
-	if qp.failure == nil {
-		qp.failure = &failure{cause, rdma.Errorf(cause, "flushed because the QP failed earlier: %v", cause)}
-	}
-}
-
-func (qp *QP) event(kind rdma.EventKind, err error) {
-	qp.engine.config.OnEvent(rdma.Event{Kind: kind, Owner: qp.owner, Err: err})
 }
 
 func (qp *QP) makeReady() {
@@ -310,7 +204,7 @@ func (qp *QP) makeReady() {
 	}
 	qp.isReady = true
 	if onReady := qp.engine.config.Tuning.OnReady; onReady != nil {
-		onReady(qp.owner)
+		onReady(qp.Owner)
 	} else {
 		*qp.engine.ready.Push() = qp
 	}
@@ -319,63 +213,38 @@ func (qp *QP) makeReady() {
 // transmit is the QP's turn to fill a batch.
 func (qp *QP) transmit(now rdma.Time, b *batch) {
 	switch {
-	case qp.caps.Type == rdma.UD:
-		qp.transmitDatagrams(b)
+	case qp.Type == rdma.UD:
+		qp.std.transmitDatagrams(b)
 	case qp.peer == nil:
 	case qp.cnpDue:
 		qp.transmitCNP(b)
 	case qp.ext != nil:
-		qp.transmitExtended(now, b)
+		qp.ext.transmit(now, b)
 	default:
-		qp.transmitStandard(now, b)
-	}
-}
-
-func (qp *QP) transmitStandard(now rdma.Time, b *batch) {
-	b.use(&qp.route, ecnCapable)
-	window, rate := qp.congestion.Limits(now)
-	if qp.attr.State != rdma.StateError && qp.pacer.open(now, rate, qp, b) {
-		if qp.caps.Type == rdma.UC {
-			qp.transmitUnreliable(b)
-		} else {
-			qp.transmitAnswers(now, b, window)
-		}
-		qp.pacer.sent(now, rate, len(b.Data))
-	}
-	// An acknowledgement is the shortest packet, so it can end any batch.
-	qp.transmitAck(b)
-	qp.peer.wakeNext()
-}
-
-// transmitAnswers gives responses and requests the first place by turns.
-func (qp *QP) transmitAnswers(now rdma.Time, b *batch, window int) {
-	if qp.responder.wentFirst = !qp.responder.wentFirst; qp.responder.wentFirst {
-		qp.transmitResponses(b)
-		qp.transmitRequests(now, b, window)
-	} else {
-		qp.transmitRequests(now, b, window)
-		qp.transmitResponses(b)
+		qp.std.transmit(now, b)
 	}
 }
 
 func (qp *QP) handleTimeout(now rdma.Time) {
 	qp.makeReady()
-	if qp.caps.Type == rdma.RC && qp.attr.State != rdma.StateError {
-		qp.checkVerify(now)
-		qp.checkUnasked(now)
-		qp.checkRequests(now)
-		qp.checkPresence(now)
+	if qp.Type == rdma.RC && qp.Attrs.State != rdma.StateError {
+		if qp.ext != nil {
+			qp.ext.checkVerify(now)
+		}
+		qp.std.checkUnasked(now)
+		qp.std.checkRequests(now)
+		qp.std.checkPresence(now)
 	}
 	switch {
-	case qp.attr.State == rdma.StateError:
+	case qp.Attrs.State == rdma.StateError:
 	case qp.ext != nil:
-		qp.checkExtended(now)
+		qp.ext.checkTimers(now)
 	case qp.handshake != nil:
-		qp.checkHandshake(now)
+		qp.handshake.checkHandshake(now)
 	}
 }
 
-func (qp *QP) owesAck() bool { return qp.responder.ackDue || qp.ext != nil && qp.ext.acks.urgent }
+func (qp *QP) owesAck() bool { return qp.std.responder.ackDue || qp.ext != nil && qp.ext.acks.urgent }
 
 // Stats returns a snapshot of the connection.
 func (qp *QP) Stats(now rdma.Time) rdma.QPStats {
@@ -383,12 +252,15 @@ func (qp *QP) Stats(now rdma.Time) rdma.QPStats {
 	stats.Encrypted = qp.engine.config.Key != nil
 	switch {
 	case qp.ext != nil:
-		qp.extendedStats(now, &stats)
+		qp.ext.stats(now, &stats)
 	case qp.requiresExtended():
 		stats.Mode = rdma.ModeExtended
 	case qp.peer != nil && !qp.holdsRequests():
-		stats.Mode, stats.Paths, stats.PacketSize = rdma.ModeStandard, 1, wire.WriteOnlyImm.PacketLen(qp.attr.MTU)
+		stats.Mode, stats.Paths, stats.PacketSize = rdma.ModeStandard, 1, wire.WriteOnlyImm.PacketLen(qp.Attrs.MTU)
 		stats.Window, _ = qp.congestion.Limits(now)
 	}
 	return stats
 }
+
+// ackEvery caps the bytes between requests for an ACK.
+func (qp *QP) ackEvery() int { return cmp.Or(qp.engine.config.Tuning.AckEvery, 256<<10) }

@@ -111,7 +111,7 @@ func (e *Engine) intact(qp *QP, h *wire.Header, pkt []byte) bool {
 	if !ok && h.Opcode == wire.Flush {
 		id, ok = e.flow.seed.CheckRxeFlush(pkt, 0)
 	}
-	if !ok || qp == nil || qp.caps.Type == rdma.UD {
+	if !ok || qp == nil || qp.Type == rdma.UD {
 		return ok
 	}
 	if id <= maxBatchID {
@@ -132,14 +132,14 @@ func (qp *QP) handlePacket(now rdma.Time, m *Meta, h *wire.Header, payload []byt
 	counters := &qp.engine.Counters
 	qp.observePacket(h.Opcode.PacketLen(len(payload)))
 	switch {
-	case h.Opcode != wire.CNP && h.Opcode.Transport() != transportOpcodes[qp.caps.Type]:
+	case h.Opcode != wire.CNP && h.Opcode.Transport() != transportOpcodes[qp.Type]:
 		counters[Malformed]++
 		return
-	case qp.attr.State < rdma.StateRTR:
+	case qp.Attrs.State < rdma.StateRTR:
 		counters[WrongState]++
 		return
-	case qp.caps.Type == rdma.UD:
-		qp.handleDatagram(m, h, payload)
+	case qp.Type == rdma.UD:
+		qp.std.handleDatagram(m, h, payload)
 		return
 	case qp.requiresExtended() || qp.ext != nil && qp.ext.sending && qp.ext.in[requestStream].delivered > 0:
 		counters[WrongState]++
@@ -147,8 +147,8 @@ func (qp *QP) handlePacket(now rdma.Time, m *Meta, h *wire.Header, payload []byt
 	case m.From.Addr() != qp.route.to.Addr():
 		counters[WrongSource]++
 		return
-	case qp.attr.State == rdma.StateError:
-		qp.answerInError(h)
+	case qp.Attrs.State == rdma.StateError:
+		qp.std.answerInError(h)
 		return
 	}
 	qp.heard(now)
@@ -159,14 +159,14 @@ func (qp *QP) handlePacket(now rdma.Time, m *Meta, h *wire.Header, payload []byt
 	case h.Opcode == wire.CNP:
 		qp.count(CNPsReceived)
 		qp.congestion.OnNotification(now)
-	case qp.caps.Type == rdma.UC:
-		qp.handleUnreliable(h, payload)
+	case qp.Type == rdma.UC:
+		qp.std.handleUnreliable(h, payload)
 	case h.Opcode.Traits().Has(wire.Request) && qp.ext != nil && qp.ext.in[requestStream].delivered > 0:
 		counters[Duplicates]++
 	case h.Opcode.Traits().Has(wire.Request):
-		qp.handleRequest(now, h, payload)
+		qp.std.handleRequest(now, h, payload)
 	default:
-		qp.handleResponse(now, h, payload)
+		qp.std.handleResponse(now, h, payload)
 	}
 }
 
@@ -179,15 +179,6 @@ func (qp *QP) heard(now rdma.Time) {
 		}
 	}
 	qp.heardAt = now
-}
-
-// noteRequest reports the first request to reach a QP in StateRTR. A handshake
-// does not count, as a program expects no event until its peer has posted something.
-func (qp *QP) noteRequest() {
-	if qp.attr.State == rdma.StateRTR && !qp.requested {
-		qp.requested = true
-		qp.event(rdma.EventEstablished, nil)
-	}
 }
 
 // cnpInterval is DCQCN's limit of one CNP for each flow.
@@ -205,5 +196,5 @@ func (qp *QP) transmitCNP(b *batch) {
 	qp.cnpDue, b.full = false, true
 	qp.count(CNPsSent)
 	b.use(&qp.route, 0)
-	b.add(&wire.Header{Opcode: wire.CNP, BECN: true, DestQP: qp.attr.PeerQPN}, nil)
+	b.add(&wire.Header{Opcode: wire.CNP, BECN: true, DestQP: qp.Attrs.PeerQPN}, nil)
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/farwire/farwire/test/testenv"
 )
 
-var standard = Config{Mode: rdma.ModeStandard}
+var standardMode = Config{Mode: rdma.ModeStandard}
 
 func wantFailure(t *testing.T, c rdma.Completion, status rdma.Status, words ...string) {
 	t.Helper()
@@ -43,8 +43,8 @@ func TestSilenceFailsWhenDocumented(t *testing.T) {
 			a.post(rdma.SendWR{ID: 7, Op: rdma.OpSend})
 			first := n.await(a.sends)
 			wantFailure(t, first, rdma.StatusRetryExceeded, words...)
-			if took := n.now.Sub(start); took != (retries+1)*timeout || a.Attr().Timeout != timeout {
-				t.Errorf("failed after %v, with the timeout %v", took, a.Attr().Timeout)
+			if took := n.now.Sub(start); took != (retries+1)*timeout || a.InForce().Timeout != timeout {
+				t.Errorf("failed after %v, with the timeout %v", took, a.InForce().Timeout)
 			}
 			flushed := n.await(a.sends)
 			if flushed.ID != 7 || flushed.Status != rdma.StatusFlushed || !errors.Is(flushed.Err, rdma.ErrUnreachable) {
@@ -82,8 +82,8 @@ func TestRefusalSurvivesLoss(t *testing.T) {
 			before := string(b.mem)
 			a.post(rdma.SendWR{Op: rdma.OpWrite, Spans: a.span(0, 8192), RKey: b.key, RAddr: 1})
 			wantFailure(t, n.await(a.sends), rdma.StatusRemoteAccess, "refused access at 0x1")
-			if string(b.mem) != before || b.Attr().State != rdma.StateError {
-				t.Fatalf("seed %d: memory changed, or the responder is in %v", seed, b.Attr().State)
+			if string(b.mem) != before || b.InForce().State != rdma.StateError {
+				t.Fatalf("seed %d: memory changed, or the responder is in %v", seed, b.InForce().State)
 			}
 		}
 	})
@@ -123,7 +123,7 @@ func TestRegionClosedDuringWrite(t *testing.T) {
 func TestMarksSlowTheSender(t *testing.T) {
 	n := newNetwork(t, 1)
 	n.delay = 200 * time.Microsecond // so that a Write outlasts a burst of the pacer
-	a, b := n.connect(standard, 4<<20, func(attr *rdma.QPAttr) { attr.Path.TrafficClass = 26 << 2 })
+	a, b := n.connect(standardMode, 4<<20, func(attr *rdma.QPAttr) { attr.Path.TrafficClass = 26 << 2 })
 	start := n.now
 	a.writeAll(b)
 	unmarked := n.now.Sub(start)
@@ -173,7 +173,7 @@ func TestFlightFitsThePeersBuffer(t *testing.T) {
 
 func TestPathThatDropsLargePacketsIsNamed(t *testing.T) {
 	n := newNetwork(t, 1)
-	a, b := n.connect(standard, 8192, nil)
+	a, b := n.connect(standardMode, 8192, nil)
 	n.ipMTU = 1500
 	a.post(rdma.SendWR{Op: rdma.OpWrite})
 	n.await(a.sends)
@@ -185,7 +185,7 @@ func TestUnreliableDeliversWholeMessagesOnly(t *testing.T) {
 	const size, count = 10_000, 200
 	n := newNetwork(t, testenv.Seed(t))
 	n.faults = faults{loss: 0.05, duplicate: 0.05, reorder: 0.05, damage: 0.02}
-	a, b := n.addHost(standard).newEnd(rdma.UC, size*count), n.addHost(standard).newEnd(rdma.UC, size*count)
+	a, b := n.addHost(standardMode).newEnd(rdma.UC, size*count), n.addHost(standardMode).newEnd(rdma.UC, size*count)
 	a.connectTo(b, nil)
 	b.connectTo(a, nil)
 	for i := range count {
@@ -209,7 +209,7 @@ func TestUnreliableDeliversWholeMessagesOnly(t *testing.T) {
 
 func TestCountingIPIDsAreAccepted(t *testing.T) {
 	n := newNetwork(t, 1)
-	a, b := n.connect(standard, 4<<20, nil)
+	a, b := n.connect(standardMode, 4<<20, nil)
 	id := uint16(65000) // wraps through the IDs of a batch
 	n.tap = func(p *packet) bool {
 		id++
@@ -236,8 +236,8 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 		receives := []rdma.RecvWR{{Spans: b.span(0, 64)}}
 		done := make([]rdma.Completion, len(wrs))
 		round := func() {
-			_, errRecv := b.PostRecv(receives)
-			if _, err := a.PostSend(n.now, wrs); err != nil || errRecv != nil {
+			_, errRecv := b.QueueReceives(receives)
+			if _, err := a.PostSend(n.now, wrs, false); err != nil || errRecv != nil {
 				t.Fatal(err, errRecv)
 			}
 			for a.sends.Len() < len(wrs) {
@@ -254,8 +254,8 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 		for range 500 {
 			round()
 		}
-		if allocs := testing.AllocsPerRun(200, round); allocs != 0 || a.Err() != nil {
-			t.Fatalf("%v allocations a round; error %v", allocs, a.Err())
+		if allocs := testing.AllocsPerRun(200, round); allocs != 0 || a.Cause() != nil {
+			t.Fatalf("%v allocations a round; error %v", allocs, a.Cause())
 		}
 	})
 }
@@ -263,7 +263,7 @@ func TestSteadyStateDoesNotAllocate(t *testing.T) {
 func TestSteadyLongPathToleratesALateAnswer(t *testing.T) {
 	n := newNetwork(t, 1)
 	n.delay = 15 * time.Millisecond
-	a, b := n.connect(standard, 64, func(*rdma.QPAttr) {})
+	a, b := n.connect(standardMode, 64, func(*rdma.QPAttr) {})
 	for range 100 {
 		a.writeAll(b)
 	}

@@ -38,21 +38,21 @@ func (qp *QP) PollTransmit(now rdma.Time, buf []byte) (*Transmit, bool) {
 }
 
 // HasUnsent reports whether a standard-mode QP has requests to send, or send again.
-func (qp *QP) HasUnsent() bool { return qp.requester.cursor < qp.sends.Tail() }
+func (qp *QP) HasUnsent() bool { return qp.std.requester.cursor < qp.Sends.Tail() }
 
 // Join takes an RC QP from StateReset to StateRTS with no packet sent, as if it
 // had met peer long ago and knew the path. The MTU may be any size.
 func (qp *QP) Join(now rdma.Time, peer *QP, route Route, mtu int, rtt time.Duration) error {
-	attr := qp.attr
+	attr := qp.Attrs
 	if err := qp.connect(&attr, route); err != nil {
 		return err
 	}
-	attr.State, attr.MTU, attr.PeerQPN, attr.RecvPSN = rdma.StateRTS, mtu, peer.number, peer.attr.SendPSN
-	qp.attr, qp.responder.expected = attr, attr.RecvPSN
+	attr.State, attr.MTU, attr.PeerQPN, attr.RecvPSN = rdma.StateRTS, mtu, peer.QPN, peer.Attrs.SendPSN
+	qp.Attrs, qp.std.responder.expected = attr, attr.RecvPSN
 	if qp.handshake == nil {
 		return nil
 	}
-	qp.establish(now, session{seed: wire.ConnectionSeed(0)})
+	qp.handshake.establish(now, session{seed: wire.ConnectionSeed(0)})
 	x := qp.ext
 	x.size.current, x.recovery.window = x.size.limit, peer.engine.admission.newcomerWindow()
 	x.recovery.addSample(rtt)
@@ -65,7 +65,7 @@ func (qp *QP) Join(now rdma.Time, peer *QP, route Route, mtu int, rtt time.Durat
 // HandleTrimmed takes the header of an extended-mode packet of ours, whose data
 // a full switch has cut off, and has that data sent again at once.
 func (qp *QP) HandleTrimmed(now rdma.Time, head []byte) {
-	if qp.ext == nil || qp.attr.State == rdma.StateError {
+	if qp.ext == nil || qp.Attrs.State == rdma.StateError {
 		return
 	}
 	var header wire.ExtHeader
@@ -76,7 +76,7 @@ func (qp *QP) HandleTrimmed(now rdma.Time, head []byte) {
 		return
 	}
 	p := r.sent.At(number)
-	qp.lose(now, p)
+	qp.ext.lose(now, p)
 	r.congestion.OnLoss(cc.Loss{Now: now, SentAt: p.at, Bytes: int(p.size), Run: 1})
 	qp.makeReady()
 }

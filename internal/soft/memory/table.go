@@ -1,10 +1,11 @@
 // Package memory is a device's table of keys: regions, windows and the checks
-// that keep every access inside one. It does no I/O and takes no lock.
+// that keep every access inside one. It does no I/O.
 package memory
 
 import (
 	"errors"
 	"math/rand/v2"
+	"sync"
 
 	"github.com/farwire/farwire/internal/rdma"
 )
@@ -37,7 +38,10 @@ type Region struct {
 	boundQP      any // of a bound type 2 window
 	windows      int // bound to this region
 
-	// Owner is the back end's own record of a memory region.
+	// Persist makes a range durable, if the region has RemoteFlushPersistent. If that is
+	// finished on return, it gives the result. Otherwise another goroutine calls done with it.
+	Persist func(offset, length int, done func(error)) (finished bool, err error)
+	// Owner is a carrier's own record of a memory region, or nil.
 	Owner any
 	// Backing is set if the region maps a file.
 	Backing *Backing
@@ -61,12 +65,32 @@ type Table struct {
 
 	// Probe, if set, says whether memory of an OnDemand region can be touched.
 	Probe func(data []byte, write bool) bool
+	// Readers, if set, is read-locked by all who use the table or its views at once.
+	Readers *sync.RWMutex
 }
 
 // NewTable returns an empty table that draws its keys from random.
 func NewTable(random *rand.Rand) *Table {
 	none := &Region{}
 	return &Table{regions: map[uint32]*Region{}, random: random, lastLocal: none, lastRemote: none}
+}
+
+// View returns a table with the same keys, for another goroutine to look them up in.
+func (t *Table) View() *Table { return new(*t) }
+
+// exclude waits for the other readers to pause, as Bind and Invalidate change what they read.
+func (t *Table) exclude() {
+	if t.Readers != nil {
+		t.Readers.RUnlock()
+		t.Readers.Lock()
+	}
+}
+
+func (t *Table) readmit() {
+	if t.Readers != nil {
+		t.Readers.Unlock()
+		t.Readers.RLock()
+	}
 }
 
 func (t *Table) add(r *Region) *Region {
@@ -174,6 +198,19 @@ func (t *Table) Extent(domain Domain, qp any, key uint32, addr uint64, length ui
 
 // Local checks the spans of a work request, and stores them in list.
 func (t *Table) Local(list *List, domain Domain, spans []rdma.Span, need rdma.Access) error {
+	// Nearly every request has one span, in the region that the last one had.
+	if r := t.lastLocal; len(spans) == 1 && r.key == spans[0].Key && r.open && r.domain == domain && r.windowType == 0 && r.access&(need|rdma.OnDemand) == need {
+		if addr, length := spans[0].Addr, spans[0].Length; r.holds(addr, uint64(length)) {
+			b := &list.first
+			b.region, b.offset, b.length, b.generation, b.need = r, int(addr-r.base), length, r.generation, need
+			list.rest, list.length = list.rest[:0], length
+			return nil
+		}
+	}
+	return t.localSpans(list, domain, spans, need)
+}
+
+func (t *Table) localSpans(list *List, domain Domain, spans []rdma.Span, need rdma.Access) error {
 	list.Reset()
 	for i := range spans {
 		span := &spans[i]
@@ -208,9 +245,13 @@ func (r *Region) buffer(addr, length uint64, need rdma.Access) (Buffer, error) {
 	if r.access&need != need {
 		return Buffer{}, ErrRights
 	}
-	offset, size := addr-r.base, uint64(len(r.data))
-	if addr < r.base || offset > size || length > size-offset {
+	if !r.holds(addr, length) {
 		return Buffer{}, ErrRange
 	}
-	return Buffer{region: r, offset: int(offset), length: int(length), generation: r.generation, need: need}, nil
+	return Buffer{region: r, offset: int(addr - r.base), length: int(length), generation: r.generation, need: need}, nil
+}
+
+func (r *Region) holds(addr, length uint64) bool {
+	offset, size := addr-r.base, uint64(len(r.data))
+	return addr >= r.base && offset <= size && length <= size-offset
 }

@@ -15,6 +15,8 @@ func (t *Table) NewWindow(domain Domain, windowType int) *Region {
 // Bind carries out a bind request posted on qp. region is nil only for an empty
 // binding. On an error nothing changes.
 func (t *Table) Bind(domain Domain, qp any, window, region *Region, b *rdma.Binding) error {
+	t.exclude()
+	defer t.readmit()
 	switch {
 	case t.regions[window.key>>8] != window || window.domain != domain:
 		return errors.New("the window is closed or of another protection domain")
@@ -63,6 +65,8 @@ var ErrNotInvalidatable = errors.New("only the key of a bound type 2 window, of 
 // Invalidate revokes a type 2 window. qp is the QP that a peer's request came
 // through, or nil for a local request.
 func (t *Table) Invalidate(domain Domain, qp any, key uint32) error {
+	t.exclude()
+	defer t.readmit()
 	r := t.find(&t.lastRemote, domain, key)
 	if r == nil || r.windowType != 2 || qp != nil && r.boundQP != qp {
 		return ErrNotInvalidatable

@@ -1,5 +1,5 @@
 // Package queues holds the completion and receive queues of a software device, and
-// the places of its send queues. It does no I/O and takes no lock.
+// the places of its send queues. It does no I/O.
 package queues
 
 import (
@@ -22,8 +22,9 @@ type entry struct {
 	frees uint32
 }
 
-// CQ is a completion queue.
+// CQ is a completion queue. Callers hold its Latch.
 type CQ struct {
+	Latch
 	entries  rdma.Queue[entry]
 	capacity int
 	err      error
@@ -32,9 +33,11 @@ type CQ struct {
 	owner    any
 	onEvent  func(rdma.Event)
 	watch    estats.Watch
+	timing   bool
 
-	// OnAdd, if set, is called for each completion and on overflow.
-	OnAdd func()
+	// While there are Waiters, OnAdd is called for each completion and on overflow.
+	Waiters int32
+	OnAdd   func()
 }
 
 // NewCQ returns a queue that reports its overflow to onEvent, with owner.
@@ -71,7 +74,7 @@ func (q *CQ) Add(urgent bool) *rdma.Completion {
 		q.armed = disarmed
 		q.notify()
 	}
-	if q.OnAdd != nil {
+	if q.Waiters > 0 {
 		q.OnAdd()
 	}
 	return c
@@ -91,7 +94,9 @@ func (q *CQ) Poll(out []rdma.Completion) (int, error) {
 		}
 		q.entries.Pop()
 	}
-	q.watch.Polled(q.entries.Head())
+	if q.timing && q.mu == nil {
+		q.EndTiming()
+	}
 	return n, nil
 }
 
@@ -122,6 +127,6 @@ func (q *CQ) Resize(capacity int) error {
 
 // Close drops what is queued. Poll then fails with rdma.ErrClosed.
 func (q *CQ) Close() {
-	q.entries, q.armed = rdma.Queue[entry]{}, disarmed
+	q.entries, q.armed, q.timing = rdma.Queue[entry]{}, disarmed, false
 	q.err = rdma.Errorf(rdma.ErrClosed, "the CQ is closed")
 }

@@ -12,16 +12,12 @@ type Receive struct {
 	Err     error // a bad span, to be reported when a message needs it
 }
 
-// RecvQueue is a QP's own receive queue, or a shared one.
+// RecvQueue is a QP's own receive queue, or that of an SRQ.
 type RecvQueue struct {
 	entries  rdma.Queue[Receive]
 	capacity int
-	limit    int
 	keys     *memory.Table
 	domain   memory.Domain
-
-	// OnLimit is called when the limit set by SetLimit is crossed.
-	OnLimit func()
 }
 
 // NewRecvQueue returns a queue for buffers of one protection domain.
@@ -56,30 +52,8 @@ func (q *RecvQueue) Take(r *Receive) bool {
 	front := q.entries.Front()
 	*r, *front = *front, *r
 	q.entries.Pop()
-	if q.entries.Len() < q.limit {
-		q.limit = 0
-		q.OnLimit()
-	}
 	return true
 }
 
 // Clear drops every receive.
 func (q *RecvQueue) Clear() { q.entries = rdma.Queue[Receive]{} }
-
-// SetLimit arms OnLimit, once. Zero disarms it.
-func (q *RecvQueue) SetLimit(limit int) error {
-	if err := rdma.CheckRange("the limit", limit, 0, q.capacity); err != nil {
-		return err
-	}
-	q.limit = limit
-	return nil
-}
-
-// Resize changes the capacity.
-func (q *RecvQueue) Resize(capacity int) error {
-	if need := max(q.entries.Len(), q.limit); capacity < need {
-		return rdma.Errorf(rdma.ErrInvalid, "MaxRecvs is %d; the receives queued and the limit need %d", capacity, need)
-	}
-	q.capacity = capacity
-	return nil
-}

@@ -9,25 +9,13 @@ type SendSlots struct {
 	posted, ended, freed uint32
 }
 
-var errSendQueueFull = rdma.Errorf(rdma.ErrQueueFull, "the send queue is full: a request keeps its place until its completion, "+
-	"or a later one's, is polled; poll sooner, signal more requests, or raise MaxSends")
-
 // Used returns how many places are taken.
 func (s *SendSlots) Used() int { return int(s.posted - s.freed) }
 
-// Admit returns how many of wrs a QP with this many places can take, and why not the next.
-func (s *SendSlots) Admit(wrs []rdma.SendWR, places int, attr *rdma.QPAttr) (n int, err error) {
-	n, err = rdma.CheckPost(wrs, attr)
-	if room := places - s.Used(); room < n {
-		return room, errSendQueueFull
-	}
-	return n, err
-}
-
-// Take gives places to requests that Admit has let in.
+// Take gives places to new requests.
 func (s *SendSlots) Take(n int) { s.posted += uint32(n) }
 
-// Skip ends the oldest request without a completion.
+// Skip ends the oldest request without a completion. It alone needs no latch of the send CQ's.
 func (s *SendSlots) Skip() { s.ended++ }
 
 // Complete ends the oldest request, and is otherwise like [CQ.Add].

@@ -1,6 +1,6 @@
 //go:build !linux
 
-package roce
+package soft
 
 func allocate(size int) (buf []byte, free func() error, err error) {
 	return heapAllocate(size), nil, nil

@@ -3,11 +3,9 @@ package transport
 import (
 	"encoding/binary"
 
-	"cmp"
-
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/roce/wire"
-	"github.com/farwire/farwire/internal/soft/memory"
+	"github.com/farwire/farwire/internal/soft/core"
 )
 
 // requester is standard mode's sending side. Positions count packets from zero
@@ -33,7 +31,7 @@ type requester struct {
 	// largestAcked tells a path that drops only large packets from a dead one.
 	largestAcked int16
 	rnrTries     uint8 // stops counting beyond MaxRetries
-	probes       uint8 // one more than those unanswered, or 0: see QP.Probe
+	probes       uint8 // one more than those unanswered, or 0: see QP.WatchPresence
 	rnrUntil     rdma.Time
 }
 
@@ -41,101 +39,101 @@ type requester struct {
 const headerAllowance = 64
 
 // packetBytes is what each packet of w, or of its response, counts as in flight.
-func (qp *QP) packetBytes(w *sendWQE) int {
-	return int(min(w.length, uint32(qp.attr.MTU))) + headerAllowance
+func (s *standard) packetBytes(w *core.Request) int {
+	return int(min(w.Length, uint32(s.Attrs.MTU))) + headerAllowance
 }
 
 // current returns the request that holds the next position, beginning one if
 // need be, or nil.
-func (qp *QP) current() *sendWQE {
-	r, q := &qp.requester, &qp.sends
-	for r.cursor = max(r.cursor, q.Head()); r.cursor < q.begun; r.cursor++ {
-		if w := q.At(r.cursor); w.status != rdma.StatusSuccess {
-			qp.reportIfOldest(r.cursor)
+func (s *standard) current() *core.Request {
+	r, q := &s.requester, &s.Sends
+	for r.cursor = max(r.cursor, q.Head()); r.cursor < q.Begun; r.cursor++ {
+		if w := q.At(r.cursor); w.Status != rdma.StatusSuccess {
+			s.ReportIfOldest(r.cursor)
 			return nil
-		} else if r.next < w.end {
+		} else if r.next < w.End {
 			return w
 		}
 	}
-	if qp.holdsRequests() {
+	if s.holdsRequests() {
 		return nil
 	}
-	w := qp.nextToBegin()
-	if w != nil && w.op == rdma.OpVerify {
-		if qp.handshake != nil && qp.repeatsHandshake() {
+	w := s.NextToBegin()
+	if w != nil && w.Op == rdma.OpVerify {
+		if s.handshake != nil && s.handshake.repeatsHandshake() {
 			return nil // a late answer would let it succeed
 		}
-		w.fail(rdma.StatusLocalOperation, errVerifyMode)
-		w = qp.nextToBegin()
+		w.Fail(rdma.StatusLocalOperation, errVerifyMode)
+		w = s.NextToBegin()
 	}
 	if w != nil {
-		r.cursor = q.begun
-		q.begin(w, uint64(packetCount(w.length, qp.attr.MTU)))
+		r.cursor = q.Begun
+		q.Begin(w, uint64(packetCount(w.Length, s.Attrs.MTU)))
 	}
 	return w
 }
 
-func (qp *QP) transmitRequests(now rdma.Time, b *batch, window int) {
-	r := &qp.requester
-	if now < r.rnrUntil || qp.ext != nil && qp.ext.sending {
+func (s *standard) transmitRequests(now rdma.Time, b *batch, window int) {
+	r := &s.requester
+	if now < r.rnrUntil || s.ext != nil && s.ext.sending {
 		return
 	}
 	if r.rnrTries > 1 {
 		window = 0 // one packet is enough to ask again
 	}
-	for qp.attr.State != rdma.StateError {
-		w := qp.current()
+	for s.Attrs.State != rdma.StateError {
+		w := s.current()
 		if w == nil {
 			return
 		}
-		if r.limited = r.bytes > 0 && r.bytes+qp.packetBytes(w) > window; r.limited || !qp.peer.admits(qp) {
+		if r.limited = r.bytes > 0 && r.bytes+s.packetBytes(w) > window; r.limited || !s.peer.admits(s.QP) {
 			return
 		}
 		var packets uint64
-		if w.op.AwaitsResponse() {
-			packets = qp.addReadOrAtomic(b, w, window)
+		if w.Op.AwaitsResponse() {
+			packets = s.addReadOrAtomic(b, w, window)
 		} else {
-			packets = qp.addData(b, w, window)
+			packets = s.addData(b, w, window)
 		}
 		if packets == 0 {
 			return
 		}
-		qp.noteSent(now, w, packets)
+		s.noteSent(now, w, packets)
 	}
 }
 
-func (qp *QP) noteSent(now rdma.Time, w *sendWQE, packets uint64) {
-	r := &qp.requester
+func (s *standard) noteSent(now rdma.Time, w *core.Request, packets uint64) {
+	r := &s.requester
 	if r.acked == r.sent {
-		qp.patience.renew(now)
+		s.patience.renew(now)
 	}
 	if r.acked == r.next {
-		qp.patience.tries++
-		qp.armResend(now)
+		s.patience.tries++
+		s.armResend(now)
 	}
 	if r.next < r.sent {
-		qp.countRetransmits(1)
+		s.countRetransmits(1)
 	} else if r.timedAt == 0 && r.unrequested == 0 {
 		r.timed, r.timedAt = r.next, now
 	}
 	r.next += packets
 	r.sent = max(r.sent, r.next)
-	qp.charge(int(packets), int(packets)*qp.packetBytes(w))
+	s.charge(int(packets), int(packets)*s.packetBytes(w))
 }
 
-func (qp *QP) charge(packets, bytes int) {
-	qp.requester.bytes += bytes
-	qp.peer.cost += bufferCost(packets, bytes)
+func (s *standard) charge(packets, bytes int) {
+	s.requester.bytes += bytes
+	s.peer.cost += bufferCost(packets, bytes)
 }
 
 // rewind takes everything unacknowledged out of flight, to be sent again.
-func (qp *QP) rewind() {
-	r := &qp.requester
-	if qp.caps.Type == rdma.RC {
-		qp.charge(-int(r.next-r.acked), -r.bytes)
-		r.next, r.cursor, r.readCursor, r.timedAt = r.acked, qp.sends.Head(), r.readEnds.Head(), 0
+func (s *standard) rewind() {
+	r := &s.requester
+	if s.Type == rdma.RC {
+		s.charge(-int(r.next-r.acked), -r.bytes)
+		r.next, r.cursor, r.readCursor, r.timedAt = r.acked, s.Sends.Head(), r.readEnds.Head(), 0
 	}
-	qp.peer.wakeNext()
+	s.peer.wakeNext()
 }
 
 // dataOpcodes is indexed by operation, then whether a packet is first, then last.
@@ -149,63 +147,60 @@ var dataOpcodes = [...][2][2]wire.Opcode{
 
 // dataHeader describes the next packet of a Send or Write, and returns the part
 // of the message that it carries.
-func (qp *QP) dataHeader(h *wire.Header, w *sendWQE) (offset, size int) {
-	next := qp.requester.next
-	last := next+1 == w.end
-	h.Opcode = dataOpcodes[w.op][index(next == w.start)][index(last)]
-	h.DestQP, h.PSN = qp.attr.PeerQPN, qp.attr.SendPSN+uint32(next)
-	h.Solicited = last && w.flags&rdma.Solicited != 0 && w.op != rdma.OpWrite
-	h.Addr, h.RKey, h.Length, h.Imm = w.raddr, w.rkey, w.length, w.imm
-	offset = int(next-w.start) * qp.attr.MTU
-	return offset, min(int(w.length)-offset, qp.attr.MTU)
+func (s *standard) dataHeader(h *wire.Header, w *core.Request) (offset, size int) {
+	next := s.requester.next
+	last := next+1 == w.End
+	h.Opcode = dataOpcodes[w.Op][index(next == w.Start)][index(last)]
+	h.DestQP, h.PSN = s.Attrs.PeerQPN, s.Attrs.SendPSN+uint32(next)
+	h.Solicited = last && w.Flags&rdma.Solicited != 0 && w.Op != rdma.OpWrite
+	h.Addr, h.RKey, h.Length, h.Imm = w.RAddr, w.RKey, w.Length, w.Imm
+	offset = int(next-w.Start) * s.Attrs.MTU
+	return offset, min(int(w.Length)-offset, s.Attrs.MTU)
 }
 
 // addData adds the next packet of a Send or Write, and returns 1, or else 0.
-func (qp *QP) addData(b *batch, w *sendWQE, window int) uint64 {
-	r := &qp.requester
+func (s *standard) addData(b *batch, w *core.Request, window int) uint64 {
+	r := &s.requester
 	var h wire.Header
-	offset, size := qp.dataHeader(&h, w)
+	offset, size := s.dataHeader(&h, w)
 	if !b.fits(h.Opcode.PacketLen(size)) {
 		return 0
 	}
-	r.unrequested += qp.packetBytes(w)
-	if h.AckReq = qp.needsAck(b, w, window); h.AckReq {
+	r.unrequested += s.packetBytes(w)
+	if h.AckReq = s.needsAck(b, w, window); h.AckReq {
 		r.unrequested = 0
 	}
 	if !b.addRequest(&h, w, offset, size) {
-		w.fail(rdma.StatusLocalProtection, memory.ErrRevoked)
-		qp.reportIfOldest(r.cursor)
+		w.FailRevoked()
+		s.ReportIfOldest(r.cursor)
 		return 0
 	}
 	return 1
 }
 
-// ackEvery caps the bytes between requests for an ACK.
-func (qp *QP) ackEvery() int { return cmp.Or(qp.engine.config.Tuning.AckEvery, 256<<10) }
-
 // needsAck reports whether the next packet, of w, must ask for an ACK: a peer
 // need not send one otherwise, so every packet after which we may pause must.
-func (qp *QP) needsAck(b *batch, w *sendWQE, window int) bool {
-	r, q := &qp.requester, &qp.sends
-	bytes, most := qp.packetBytes(w), qp.attr.MTU+headerAllowance
+func (s *standard) needsAck(b *batch, w *core.Request, window int) bool {
+	r, q := &s.requester, &s.Sends
+	bytes, most := s.packetBytes(w), s.Attrs.MTU+headerAllowance
 	switch {
-	case r.unrequested >= min(window/4, qp.ackEvery()),
+	case r.unrequested >= min(window/4, s.ackEvery()),
 		r.bytes+bytes+most > window,
-		qp.peer.cost+bufferCost(1, bytes) >= qp.peer.budget,
+		s.peer.cost+bufferCost(1, bytes) >= s.peer.budget,
 		b.limit < len(b.buf), // paced
-		qp.engine.ready.Len() > 0 || qp.peer.waiting.Len() > 0:
+		s.engine.ready.Len() > 0 || s.peer.waiting.Len() > 0:
 		return true
-	case r.next+1 < w.end:
+	case r.next+1 < w.End:
 		return false
-	case w.flags&rdma.Unsignaled == 0 || qp.attr.State != rdma.StateRTS || qp.ext != nil:
+	case w.Flags&rdma.Unsignaled == 0 || s.Attrs.State != rdma.StateRTS || s.ext != nil:
 		return true
 	case r.cursor+1 == q.Tail():
 		// Nobody waits for this one. While messages go to and fro, a later one can
 		// ask for both, unless the peer has shown that it never answers unasked.
-		return !qp.replies || r.mustAsk || r.next < r.sent
+		return !s.replies || r.mustAsk || r.next < r.sent
 	}
 	following := q.At(r.cursor + 1)
-	return following.op > rdma.OpWriteImm || following.flags&rdma.Fence != 0 || following.status != rdma.StatusSuccess
+	return following.Op > rdma.OpWriteImm || following.Flags&rdma.Fence != 0 || following.Status != rdma.StatusSuccess
 }
 
 // maxReadBytes caps one Read request.
@@ -213,37 +208,37 @@ const maxReadBytes = 1 << 20
 
 // addReadOrAtomic adds the next request packet of w, and returns how many
 // response packets it asks for, or 0.
-func (qp *QP) addReadOrAtomic(b *batch, w *sendWQE, window int) uint64 {
-	r, mtu, bytes := &qp.requester, uint64(qp.attr.MTU), qp.packetBytes(w)
+func (s *standard) addReadOrAtomic(b *batch, w *core.Request, window int) uint64 {
+	r, mtu, bytes := &s.requester, uint64(s.Attrs.MTU), s.packetBytes(w)
 	r.readCursor = max(r.readCursor, r.readEnds.Head())
 	isNew := r.readCursor == r.readEnds.Tail()
 	var end uint64
 	if isNew {
-		most := min(window/2/bytes, qp.peer.budget/3/bufferCost(1, bytes), maxReadBytes/int(mtu))
-		end = min(w.end, r.next+uint64(max(most, 1)))
+		most := min(window/2/bytes, s.peer.budget/3/bufferCost(1, bytes), maxReadBytes/int(mtu))
+		end = min(w.End, r.next+uint64(max(most, 1)))
 	} else {
 		end = *r.readEnds.At(r.readCursor)
 	}
 	r.limited = r.bytes > 0 && r.bytes+int(end-r.next)*bytes > window
-	if r.limited || isNew && r.readEnds.Len() >= max(qp.attr.MaxReads, 1) {
+	if r.limited || isNew && r.readEnds.Len() >= max(s.Attrs.MaxReads, 1) {
 		return 0
 	}
-	offset := (r.next - w.start) * mtu
+	offset := (r.next - w.Start) * mtu
 	h := wire.Header{
-		Opcode: wire.ReadRequest, DestQP: qp.attr.PeerQPN, PSN: qp.attr.SendPSN + uint32(r.next), AckReq: true,
-		Addr: w.raddr + offset, RKey: w.rkey, Length: uint32(min(uint64(w.length)-offset, (end-r.next)*mtu)),
-		SwapAdd: w.swapAdd, Compare: w.compare,
+		Opcode: wire.ReadRequest, DestQP: s.Attrs.PeerQPN, PSN: s.Attrs.SendPSN + uint32(r.next), AckReq: true,
+		Addr: w.RAddr + offset, RKey: w.RKey, Length: uint32(min(uint64(w.Length)-offset, (end-r.next)*mtu)),
+		SwapAdd: w.SwapAdd, Compare: w.Compare,
 	}
 	var payload []byte
-	switch w.op {
+	switch w.Op {
 	case rdma.OpCompareSwap:
 		h.Opcode = wire.CompareSwap
 	case rdma.OpFetchAdd:
 		h.Opcode = wire.FetchAdd
 	case rdma.OpFlush:
-		h.Opcode, h.FETH, h.Length = wire.Flush, w.imm, w.rlength
+		h.Opcode, h.FETH, h.Length = wire.Flush, w.Imm, w.RLength
 	case rdma.OpAtomicWrite:
-		h.Opcode, h.Length, payload = wire.AtomicWrite, 8, binary.NativeEndian.AppendUint64(qp.engine.scratch[:0], w.swapAdd)
+		h.Opcode, h.Length, payload = wire.AtomicWrite, 8, binary.NativeEndian.AppendUint64(s.engine.scratch[:0], w.SwapAdd)
 	}
 	h.Solicited = hasDoubtfulAddress(h.Opcode, h.Addr)
 	if !b.fits(h.Opcode.PacketLen(len(payload))) {

@@ -3,9 +3,9 @@ package transport
 import (
 	"encoding/binary"
 
-	"github.com/farwire/farwire/internal/estats"
 	"github.com/farwire/farwire/internal/rdma"
 	"github.com/farwire/farwire/internal/roce/wire"
+	"github.com/farwire/farwire/internal/soft/core"
 	"github.com/farwire/farwire/internal/soft/memory"
 )
 
@@ -30,57 +30,58 @@ func packetCount(length uint32, mtu int) uint32 {
 	return (max(length, 1)-1)/uint32(mtu) + 1 // a 64-bit division is several times slower
 }
 
-func (qp *QP) executeWithResponse(h *wire.Header, payload []byte) (refused *refusal) {
-	r := &qp.responder
-	for r.resources.Len() >= max(qp.attr.MaxPeerReads, minResourcesKept) && r.resources.Front().answered {
+func (s *standard) executeWithResponse(h *wire.Header, payload []byte) (refused *core.Refusal) {
+	r := &s.responder
+	for r.resources.Len() >= max(s.Attrs.MaxPeerReads, minResourcesKept) && r.resources.Front().answered {
 		r.resources.Pop()
 	}
 	r.pending = max(r.pending, r.resources.Head())
-	if qp.attr.MaxPeerReads == 0 || r.resources.Len() >= Limits.MaxReads {
-		return invalidRequest("more Reads and atomics at once than MaxPeerReads, %d", qp.attr.MaxPeerReads)
+	if r.resources.Len() >= Limits.MaxReads {
+		return s.TooManyReads()
 	}
 	res := resource{psn: h.PSN, packets: 1}
 	switch h.Opcode {
 	case wire.ReadRequest:
-		res.packets = packetCount(h.Length, qp.attr.MTU)
-		res.source, refused = qp.open(rdma.OpRead, h.RKey, h.Addr, h.Length, rdma.RemoteRead)
+		res.packets = packetCount(h.Length, s.Attrs.MTU)
+		refused = s.Open(rdma.OpRead, h.RKey, h.Addr, h.Length)
+		res.source = s.Inbound.Target
 	case wire.CompareSwap, wire.FetchAdd:
 		res.isAtomic = true
-		res.original, refused = qp.runAtomic(atomicOp(h.Opcode), h.RKey, h.Addr, h.SwapAdd, h.Compare)
+		res.original, refused = s.RunAtomic(atomicOp(h.Opcode), h.RKey, h.Addr, h.SwapAdd, h.Compare)
 	case wire.Flush:
 		mode := h.FETH
 		if lostItsAddress(h) {
 			mode |= wire.FlushWholeRegion // which includes the range that was meant
 		}
-		refused = qp.runFlush(h.RKey, h.Addr, h.Length, mode)
+		refused = s.RunFlush(h.RKey, h.Addr, h.Length, mode)
 	default:
 		if len(payload) != 8 {
-			return invalidRequest("an Atomic Write of %d bytes", len(payload))
+			return core.InvalidRequest("an Atomic Write of %d bytes", len(payload))
 		} else if lostItsAddress(h) {
 			return lostAddressRefusal
 		}
-		refused = qp.runAtomicWrite(h.RKey, h.Addr, binary.NativeEndian.Uint64(payload))
+		_, refused = s.RunAtomic(rdma.OpAtomicWrite, h.RKey, h.Addr, binary.NativeEndian.Uint64(payload), 0)
 	}
-	if refused == nil && qp.slow == nil {
-		qp.respond(res)
+	if refused == nil && s.Slow == nil {
+		s.respond(res)
 	}
 	return refused
 }
 
 // respond moves past a request, and queues its response.
-func (qp *QP) respond(res resource) {
-	r := &qp.responder
+func (s *standard) respond(res resource) {
+	r := &s.responder
 	res.msn = r.msn + 1
 	*r.resources.Push() = res
 	r.expected, r.msn = (r.expected+res.packets)&rdma.Max24, res.msn
 	r.ackDue = false // the response acknowledges all before it
-	qp.makeReady()
+	s.makeReady()
 }
 
 // repeatResponse answers a duplicate Read or atomic again. A Read may ask for
 // only its later part. The saved request is used, so the duplicate opens nothing.
-func (qp *QP) repeatResponse(h *wire.Header) {
-	r := &qp.responder
+func (s *standard) repeatResponse(h *wire.Header) {
+	r := &s.responder
 	for i := r.resources.Tail(); i > r.resources.Head(); i-- {
 		res := r.resources.At(i - 1)
 		if skip := (h.PSN - res.psn) & rdma.Max24; skip < res.packets && res.isAtomic == h.Opcode.Traits().Has(wire.Atomic) {
@@ -90,12 +91,12 @@ func (qp *QP) repeatResponse(h *wire.Header) {
 	}
 }
 
-func (qp *QP) transmitResponses(b *batch) {
-	r := &qp.responder
+func (s *standard) transmitResponses(b *batch) {
+	r := &s.responder
 	for ; r.pending < r.resources.Tail(); r.pending++ {
 		res := r.resources.At(r.pending)
 		for res.next < res.packets {
-			if !qp.addResponse(b, res) {
+			if !s.addResponse(b, res) {
 				return
 			}
 		}
@@ -117,15 +118,15 @@ func index(b bool) int {
 }
 
 // addResponse adds the next packet of res, or returns false.
-func (qp *QP) addResponse(b *batch, res *resource) bool {
+func (s *standard) addResponse(b *batch, res *resource) bool {
 	h := wire.Header{
 		Opcode: readResponseOpcodes[index(res.next == res.first)][index(res.next+1 == res.packets)],
-		DestQP: qp.attr.PeerQPN, PSN: res.psn + res.next, MSN: res.msn, Syndrome: wire.AckNoCredits,
+		DestQP: s.Attrs.PeerQPN, PSN: res.psn + res.next, MSN: res.msn, Syndrome: wire.AckNoCredits,
 	}
-	offset := int(res.next) * qp.attr.MTU
-	data, ok := res.source.Slice(offset, qp.attr.MTU)
+	offset := int(res.next) * s.Attrs.MTU
+	data, ok := res.source.Slice(offset, s.Attrs.MTU)
 	if ok && res.source.IsBacked() {
-		data = qp.engine.readBacked(&res.source, offset, len(data))
+		data = s.engine.readBacked(&res.source, offset, len(data))
 		ok = data != nil
 	}
 	switch {
@@ -140,30 +141,24 @@ func (qp *QP) addResponse(b *batch, res *resource) bool {
 	b.add(&h, data)
 	res.next++
 	if res.answered {
-		qp.countRetransmits(1)
+		s.countRetransmits(1)
 	}
 	if !ok {
-		return qp.abandonRead(res, h.PSN)
+		return s.abandonRead(res, h.PSN)
 	}
 	return true
 }
 
 // abandonRead follows the NAK for a Read whose memory has gone. After a whole
 // answer that may be only a late duplicate, whose NAK the requester will ignore.
-func (qp *QP) abandonRead(res *resource, psn uint32) (goOn bool) {
-	qp.count(NaksSent)
+func (s *standard) abandonRead(res *resource, psn uint32) (goOn bool) {
+	s.count(NaksSent)
 	res.next = res.packets
 	if res.answered {
 		return true
 	}
-	qp.responder.expected, qp.responder.refused = psn&rdma.Max24, true
-	qp.refuse(accessRefusal(rdma.OpRead, 0, res.source.Len(), memory.ErrRevoked))
-	qp.Fail(qp.refusal.event, qp.refusal.err)
+	s.responder.expected, s.responder.refused = psn&rdma.Max24, true
+	s.refuse(core.Deny(rdma.OpRead, 0, res.source.Len(), memory.ErrRevoked))
+	s.Fail(s.refusal.Event, s.refusal.Err)
 	return false
-}
-
-func (qp *QP) countRetransmits(packets uint64) {
-	qp.retransmits += packets
-	qp.probe.Note(estats.Retransmit, packets)
-	qp.engine.Counters[Retransmits] += packets
 }

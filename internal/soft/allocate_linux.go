@@ -1,4 +1,4 @@
-package roce
+package soft
 
 import (
 	"golang.org/x/sys/unix"
