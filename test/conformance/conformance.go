@@ -45,7 +45,8 @@ func Run(t *testing.T, target Target) {
 		{"Datagrams", testDatagrams}, {"Regions", testRegions}, {"Windows", testWindows},
 		{"Faults", testFaults}, {"Flush", testFlush}, {"States", testStates}, {"Events", testEvents},
 		{"CQ", testCQ}, {"SRQ", testSRQ}, {"Limits", testLimits}, {"Manager", testManager},
-		{"Peers", testPeers}, {"Persistence", testPersistence}, {"Concurrency", testConcurrency}, {"Close", testClose},
+		{"Peers", testPeers}, {"Persistence", testPersistence}, {"Model", testModel},
+		{"Concurrency", testConcurrency}, {"Close", testClose},
 	} {
 		root.run(group.name, func(r *rig) {
 			r.a, r.b = r.open(), r.open()

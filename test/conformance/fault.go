@@ -89,6 +89,31 @@ func testFaults(r *rig) {
 	}
 	testReceiveFaults(r)
 	testRetries(r)
+	for _, op := range []verbs.Op{verbs.OpRead, verbs.OpFetchAdd} {
+		r.run("no_peer_reads/"+op.String(), func(r *rig) {
+			r.need(r.limits.Atomics || op == verbs.OpRead, "atomics")
+			a, b := r.ends(verbs.QPConfig{})
+			r.ok(a.qp.Connect(b.endpoint(), nil))
+			b.modify(func(attr *verbs.QPAttr) { aimAt(a.endpoint())(attr); attr.MaxPeerReads = 0 })
+			for range 20 { // enough for a device to find a short cut to the memory
+				a.do(a.request(verbs.OpWrite, b, 8))
+			}
+			wantA, wantB := a.snapshot(), b.snapshot()
+			wr := a.request(op, b, 8)
+			wr.Add = 1
+			a.do(wr, verbs.StatusRemoteInvalid)
+			r.same("the requester's memory", a.snapshot(), wantA)
+			r.same("the responder's memory", b.snapshot(), wantB)
+		})
+	}
+	r.run("UC_outlives_a_short_receive", func(r *rig) {
+		r.need(!r.target.Foreign, "promise of that, which the standard leaves open")
+		a, b := r.pair(verbs.QPConfig{Type: verbs.UC})
+		b.expectSend(1, 7)
+		a.do(a.request(verbs.OpSend, b, 8))
+		b.received(1, verbs.StatusLocalLength)
+		r.transfer(a, b, verbs.OpSend, 100)
+	})
 	r.run("UC_drops_a_bad_Write", func(r *rig) {
 		a, b := r.pair(verbs.QPConfig{Type: verbs.UC})
 		want := b.snapshot()
@@ -215,8 +240,11 @@ func testFlush(r *rig) {
 		for _, wr := range wrs {
 			a.sent(wr, verbs.StatusFlushed)
 		}
-		a.received(1, verbs.StatusFlushed)
-		a.failed()
+		flushed := a.received(1, verbs.StatusFlushed).Err
+		if a.failed(); !r.target.Foreign {
+			r.is(a.cause(), verbs.ErrDisconnected)
+			r.is(flushed, verbs.ErrDisconnected)
+		}
 	})
 	r.run("posted_afterwards", func(r *rig) {
 		a, b := r.rc()
@@ -234,5 +262,8 @@ func testFlush(r *rig) {
 		r.ok(a.qp.Close())
 		r.empty(a.sends)
 		r.empty(a.recvs)
+		if !r.target.Foreign {
+			r.is(a.qp.Err(), verbs.ErrClosed)
+		}
 	})
 }

@@ -236,4 +236,30 @@ var windowCases = []windowCase{
 		w.same("the message", w.owner.snapshot()[:100], w.from.snapshot()[:100])
 		w.refuses(remote)
 	}},
+	{"send_with_a_bad_key", verbs.MWType2, func(w *window) {
+		// The standard has the receive end in an error of its own, and leaves a NIC free
+		// to have acknowledged the Send by then.
+		sent := []verbs.Status{verbs.StatusRemoteAccess}
+		if w.target.Foreign {
+			sent = append(sent, verbs.StatusSuccess, verbs.StatusRemoteInvalid, verbs.StatusRemoteOperation)
+		}
+		key := w.open().Key ^ 0x55
+		w.owner.expectSend(1, 100)
+		w.from.do(verbs.SendWR{Op: verbs.OpSendInvalidate, Local: w.from.mr.Span(0, 100), InvalidateKey: key}, sent...)
+		got := w.next(w.owner.recvs)
+		if got.ID != 1 || got.Status == verbs.StatusSuccess || !w.target.Foreign && got.Status != verbs.StatusLocalAccess {
+			w.Fatalf("the receive ended as %+v", got)
+		}
+		w.owner.failed()
+	}},
+	{"invalidate_overtakes", verbs.MWType2, func(w *window) {
+		w.need(!w.target.Foreign, "promise that local requests do not wait")
+		remote := w.open()
+		// The Send finds no receive, and without a fence that holds up no local request.
+		w.owner.post(verbs.SendWR{}, verbs.SendWR{Op: verbs.OpLocalInvalidate, InvalidateKey: remote.Key})
+		w.eventually("the window to let go of its region", func() bool { return w.owner.mr.Close() == nil })
+		w.from.expectSend(1, 0)
+		w.owner.sent(verbs.SendWR{})
+		w.owner.sent(verbs.SendWR{Op: verbs.OpLocalInvalidate})
+	}},
 }
