@@ -1,5 +1,5 @@
-// Package recovery fills an etcd that is empty or old from the catalogs on the
-// nodes' disks. It writes to etcd alone.
+// Package recovery fills an etcd that is empty or old from the catalog that each
+// node keeps on its disk. It writes to etcd alone.
 package recovery
 
 import (
