@@ -47,6 +47,13 @@ func (j *catchUp) allChunks() iter.Seq[[]int64] {
 	}
 }
 
+func (j *catchUp) hashCalls(offsets []int64) (calls []*call) {
+	for _, offset := range offsets {
+		calls = append(calls, &call{hash: extent{offset, min(chunkSize, j.target.Size-offset)}})
+	}
+	return calls
+}
+
 // copyAll refuses to overwrite a file that has data of its own and was never a mirror.
 func (j *catchUp) copyAll() error {
 	if j.target.Label.isBlank() {
@@ -60,11 +67,7 @@ func (j *catchUp) copyAll() error {
 // compare passes the differences in each batch of chunks to act.
 func (j *catchUp) compare(batches iter.Seq[[]int64], act func([]difference) error) error {
 	for offsets := range batches {
-		var ours, theirs []*call
-		for _, offset := range offsets {
-			e := extent{offset, min(chunkSize, j.target.Size-offset)}
-			ours, theirs = append(ours, &call{hash: e}), append(theirs, &call{hash: e})
-		}
+		ours, theirs := j.hashCalls(offsets), j.hashCalls(offsets)
 		j.target.begin(theirs, true)
 		sourceErr := j.source(ours)
 		if err := j.target.finish(theirs, true); err != nil {

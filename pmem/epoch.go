@@ -68,6 +68,10 @@ func (p *Pool) chooseSourceLocked() error {
 			"bring back the newest, or remove the files of those to be overwritten")
 	}
 	p.label = slices.MaxFunc(candidates, func(a, b *mirror) int { return cmp.Compare(a.conn.Label.epoch().Number, b.conn.Label.epoch().Number) }).conn.Label
+	p.label.Ended, p.label.Late = false, 0
+	for _, m := range candidates {
+		p.label.Progress = max(p.label.Progress, m.conn.Label.Progress)
+	}
 	source := candidates[0]
 	if !p.label.isBlank() {
 		source = slices.MinFunc(candidates, func(a, b *mirror) int { return compareSources(a.conn, b.conn) })
@@ -82,35 +86,6 @@ func (p *Pool) chooseSourceLocked() error {
 func (p *Pool) putFirstLocked(m *mirror) {
 	at := slices.Index(p.present, m)
 	p.present[0], p.present[at] = m, p.present[0]
-}
-
-// compareSources orders mirrors of one epoch, best first. They differ only in writes that
-// were never acknowledged, unless one has been restored. The longest log must win, since
-// a reader may have been given its last records.
-func compareSources(a, b *conn) int {
-	if a.Label.Doubt == doubtChanged || b.Label.Doubt == doubtChanged {
-		return cmp.Compare(a.Label.Doubt, b.Label.Doubt)
-	}
-	return cmp.Or(cmp.Compare(b.logTail(), a.logTail()), cmp.Compare(a.Label.Doubt, b.Label.Doubt))
-}
-
-// checkSourceLocked takes the word of a file that was changed behind its server's
-// back only if no other mirror says otherwise.
-func (p *Pool) checkSourceLocked() error {
-	source := p.present[0].conn
-	for _, m := range p.present[1:] {
-		if source.Label.Doubt != doubtChanged || m.conn.Label.isBlank() {
-			continue
-		}
-		job := catchUp{target: m.conn, source: source.run}
-		if err := job.compare(job.allChunks(), func([]difference) error {
-			return about(source.address, rdma.Errorf(ErrDiverged, "its label says that it is the newest, but another program has written or replaced its file, "+
-				"and %s has other data; remove the files of those to be overwritten", m.address))
-		}); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 func (p *Pool) checkSize(c *conn) error {

@@ -57,6 +57,7 @@ func FuzzRequests(f *testing.F) {
 	f.Add(appendSteps([]byte{requestSteps}, []step{{kind: stepStore, value: 1}, {kind: stepStore, offset: 96, value: 1}}))
 	f.Add(append([]byte{requestLabel}, `{"history":[{"branch":"A","number":1}],"named":2}`...))
 	f.Add(appendSteps([]byte{requestSteps}, []step{{kind: stepLoad, offset: 8}, {kind: stepWitness}}))
+	f.Add(append([]byte{requestProgress}, "7"...))
 	f.Add(append([]byte{requestOpen}, `{"access":1,"owner":"A"}`...))
 	h := newHost(f, 100, 1).start()
 	client := dial(f, overShm, h.address).present[0].conn

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	mathrand "math/rand/v2"
 	"slices"
+	"time"
 )
 
 // label tells a stale mirror from a current one. A pool begins an epoch before it
@@ -25,6 +26,12 @@ type label struct {
 	// Partial is set while the mirror is being caught up, and so is a mixture.
 	Partial bool  `json:"partial,omitempty"`
 	Doubt   doubt `json:"doubt,omitempty"`
+	// Progress counts the reports that writers have made, through all epochs. Ended
+	// says that the session of the last has ended. See progress.go.
+	Progress int64 `json:"progress,omitempty"`
+	Ended    bool  `json:"ended,omitempty"`
+	// Late is how long after a crashed server last saved the label the file was modified.
+	Late time.Duration `json:"late,omitempty"`
 }
 
 // epoch names a time in which one writer had one set of mirrors. Those of a branch
@@ -46,9 +53,11 @@ const (
 )
 
 const (
-	maxBranches = 128
-	maxUnused   = 16
-	maxBranch   = 16 // bytes of a name
+	maxBranches               = 128
+	maxUnused                 = 16
+	maxBranch                 = 16 // bytes of a name
+	maxCount                  = 1 << 53
+	maxDelay    time.Duration = 1 << 61
 	// maxLabelSize leaves room for what goes with a label in a grant or a file.
 	maxLabelSize = maxMessage - 1024
 )
@@ -63,9 +72,14 @@ func (l label) epoch() (e epoch) {
 
 func (l label) isBlank() bool { return len(l.History) == 0 && !l.Partial }
 
+// overdue reports whether the file was modified when its server was probably dead. That is
+// no proof, since a crash may come between the first write after a pause and its report.
+// A catch-up makes no reports.
+func (l label) overdue() bool { return !l.Partial && (l.Late > maxLate || l.Ended && l.Late > 0) }
+
 // vouches reports whether the label surely remembers every epoch that its mirror was in.
 // A blank or restored file may stand in for one that knew of later writes.
-func (l label) vouches() bool { return len(l.History) > 0 && l.Doubt < doubtCopied }
+func (l label) vouches() bool { return len(l.History) > 0 && l.Doubt < doubtCopied && !l.overdue() }
 
 // branch returns the branch that the mirror is a proven member of, if any.
 func (l label) branch() string {
@@ -102,7 +116,7 @@ func (l label) next(fork bool, named, quorum int) label {
 	} else {
 		older = older[1:]
 	}
-	return label{History: append([]epoch{e}, older[:min(len(older), maxBranches-1)]...), Unused: l.Unused, Named: named, Quorum: quorum}
+	return label{History: append([]epoch{e}, older[:min(len(older), maxBranches-1)]...), Unused: l.Unused, Named: named, Quorum: quorum, Progress: l.Progress}
 }
 
 // check keeps a label small enough for a grant, and its numbers far from overflow.
@@ -110,8 +124,8 @@ func (l label) check() error {
 	if b, _ := json.Marshal(l); len(b) > maxLabelSize {
 		return invalid("a mirror's label has %d bytes; allowed: %d", len(b), maxLabelSize)
 	}
-	if l.Quorum < 0 || l.Quorum > l.Named || l.Doubt > doubtChanged ||
-		slices.ContainsFunc(slices.Concat(l.History, l.Unused), func(e epoch) bool { return e.Number < 0 || e.Number > 1<<53 }) {
+	if l.Quorum < 0 || l.Quorum > l.Named || l.Doubt > doubtChanged || l.Progress < 0 || l.Progress > maxCount || l.Late < 0 || l.Late > maxDelay ||
+		slices.ContainsFunc(slices.Concat(l.History, l.Unused), func(e epoch) bool { return e.Number < 0 || e.Number > maxCount }) {
 		return invalid("a mirror's label holds a number that is out of range")
 	}
 	return nil

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"hash/crc32"
+	"time"
 )
 
 // The layout of FILE.mirror. docs/formats/pmem.md describes it.
@@ -31,6 +32,8 @@ type stamp struct {
 	Born     int64  `json:"born"`
 	Modified int64  `json:"modified"`
 	Changed  int64  `json:"changed"` // ctime, which no program can set
+	// Saved is when the stamp was taken, and so the last time that its server was seen alive.
+	Saved int64 `json:"saved,omitempty"`
 	// Closed says that no server has had the file since.
 	Closed bool `json:"closed,omitempty"`
 }
@@ -51,6 +54,14 @@ func (s stamp) judge(now stamp) doubt {
 		return doubtChanged
 	}
 	return doubtCrashed
+}
+
+// lateness says how long after s was taken a file that was not closed was last modified.
+func (s stamp) lateness(now stamp) time.Duration {
+	if s.Closed || s.Saved == 0 {
+		return 0
+	}
+	return min(max(time.Duration(now.Modified-s.Saved), 0), maxDelay)
 }
 
 func encodeSlot(l label, file stamp) []byte {

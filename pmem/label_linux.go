@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -35,6 +36,7 @@ func (f *labelFile) load() error {
 	now, err := stampOf(f.served)
 	f.label, f.exists, f.whole = stored.label, true, whole
 	f.label.Doubt = max(f.label.Doubt, stored.File.judge(now))
+	f.label.Late = min(f.label.Late+stored.File.lateness(now), maxDelay)
 	return err
 }
 
@@ -49,6 +51,7 @@ func (f *labelFile) restamp(closed bool) error {
 // save replaces the label durably, and whole or not at all.
 func (f *labelFile) save(l label, closed bool) error {
 	now, err := stampOf(f.served)
+	now.Saved = max(time.Now().UnixNano(), now.Modified) // a file server's clock may be ahead
 	if now.Closed = closed; err == nil {
 		err = f.write(encodeSlot(l, now))
 	}

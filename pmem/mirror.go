@@ -108,15 +108,15 @@ func (p *Pool) level() error {
 	if err != nil || len(p.mirrors) == 1 {
 		return err
 	}
-	for _, m := range p.mirrors {
-		m.behind = false
-	}
 	p.floor = max(p.floor, p.dialQuorumLocked())
 	if err := p.checkWitnessesLocked(p.floor); err != nil {
 		return err
 	}
 	if err := p.checkSourceLocked(); err != nil {
 		return err
+	}
+	for _, m := range p.mirrors {
+		m.behind = false
 	}
 	for _, m := range p.present[1:] {
 		job := catchUp{target: m.conn, source: p.present[0].conn.run, label: p.label}

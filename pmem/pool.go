@@ -48,6 +48,9 @@ type Pool struct {
 	floor, members int
 	// surveyed says that a reader's choice of source stood at its last batch.
 	surveyed bool
+	// unreported says that writes have followed the last report of progress. Setting it signals progressed.
+	unreported bool
+	progressed chan struct{}
 }
 
 // Dial is [Config.Dial] with the default settings.
@@ -79,6 +82,8 @@ func (c Config) Dial(ctx context.Context, addresses ...string) (*Pool, error) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.progressed = make(chan struct{}, 1)
+	p.workers.Go(p.reportProgress)
 	for _, m := range p.mirrors {
 		c := m.conn
 		p.workers.Go(func() { p.tend(m, c) })
@@ -231,8 +236,11 @@ func (p *Pool) runBatchLocked(calls []*call) {
 	} else {
 		p.exchangeLocked(calls)
 	}
-	if p.mirrored && p.members != len(p.present) && slices.ContainsFunc(calls, (*call).changes) {
-		p.beginEpochLocked()
+	if p.mirrored && slices.ContainsFunc(calls, (*call).changes) {
+		if p.members != len(p.present) {
+			p.beginEpochLocked()
+		}
+		p.noteProgressLocked()
 	}
 	short := p.shortfallLocked()
 	for _, k := range calls {

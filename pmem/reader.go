@@ -88,7 +88,7 @@ func (p *Pool) committedLocked() (head, tail int64, err error) {
 	var current []*mirror
 	trusted := int64(math.MaxInt64) // the shortest log that cannot have come from a backup
 	for _, m := range p.present {
-		if c := m.conn; !m.behind {
+		if c := m.conn; !m.behind && !c.seemsRolledBack(p.present[0].conn) {
 			if current, head = append(current, m), max(head, c.header.head); c.Label.Doubt == doubtNone {
 				trusted = min(trusted, c.header.tail)
 			}

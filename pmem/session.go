@@ -8,6 +8,7 @@ import (
 	"errors"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/farwire/farwire/internal/soft/memory"
@@ -34,6 +35,9 @@ type session struct {
 	steps  []step
 	reply  []byte
 
+	reported report // zero until the session has set a label
+	unsaved  atomic.Pointer[report]
+
 	mu     sync.Mutex // held while the CPU writes for the client
 	region *verbs.MR  // nil once revoked
 }
@@ -52,6 +56,7 @@ func (s *Server) serve(tcp *net.TCPConn) {
 		err = c.answerAll()
 	}
 	c.revoke(err)
+	c.reportEnd()
 	s.mu.Lock()
 	delete(s.holders, c)
 	s.mu.Unlock()
@@ -139,6 +144,8 @@ func (c *session) answer(request []byte) ([]byte, error) {
 		return c.runSteps(request[1:])
 	case request[0] == requestLabel && c.opened:
 		return nil, c.relabel(request[1:])
+	case request[0] == requestProgress && c.opened:
+		return nil, c.takeProgress(request[1:])
 	case request[0] == requestPeek && c.opened:
 		return json.Marshal(c.server.label.Load())
 	}
@@ -254,6 +261,10 @@ func (c *session) relabel(request []byte) error {
 		if err := s.storage.inspect(true); err != nil {
 			return err
 		}
-		return s.relabelLocked(l)
+		err := s.relabelLocked(l)
+		if err == nil {
+			c.reported = report{epoch: l.epoch(), progress: l.Progress}
+		}
+		return err
 	})
 }

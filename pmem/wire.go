@@ -102,10 +102,11 @@ func readNotice(decoder *json.Decoder) (n notice, err error) {
 // The first byte of a request through the QP. A reply has no header, and a
 // request that fails ends the session.
 const (
-	requestOpen  = 1
-	requestSteps = 2
-	requestLabel = 3
-	requestPeek  = 4
+	requestOpen     = 1
+	requestSteps    = 2
+	requestLabel    = 3
+	requestPeek     = 4
+	requestProgress = 5
 )
 
 // opening asks for a lease.
