@@ -87,6 +87,9 @@ func (p *Pool) assemble(ctx context.Context) error {
 			return err
 		}
 	}
+	if len(p.mirrors) > 1 && p.size >= logFields {
+		p.exchangeLocked([]*call{{bounds: true}}) // for the choice of a source
+	}
 	if p.config.Access != ReadOnly {
 		return p.level()
 	}
@@ -98,9 +101,6 @@ func (p *Pool) assemble(ctx context.Context) error {
 
 // level catches up every mirror with the newest, and begins the writer's first epoch.
 func (p *Pool) level() error {
-	if len(p.mirrors) > 1 && p.size >= logFields {
-		p.exchangeLocked([]*call{{bounds: true}})
-	}
 	err := context.Cause(p.ctx)
 	if err == nil {
 		err = p.chooseSourceLocked()

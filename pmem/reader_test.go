@@ -116,6 +116,7 @@ func appendToSome(t *testing.T, addresses []string, text string, reached ...int)
 			store: true, word: tailAt, value: tail + int64(len(record)), persistStore: true,
 		}}))
 	}
+	pool.fail(errClosed) // a dead writer reports no progress
 	pool.mu.Unlock()
 	ok(t, errors.Join(err, pool.Close()))
 }

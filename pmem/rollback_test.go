@@ -4,6 +4,7 @@ package pmem
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
@@ -141,7 +142,12 @@ func TestOverdueMirrors(t *testing.T) {
 	}{
 		"one that is ahead is not believed": {2, func(h []*host) { h[0].label.Progress++ }, true},
 		"one that is ahead is outvoted":     {3, func(h []*host) { h[0].label.Progress++ }, false},
-		"all after a mere crash":            {2, func(h []*host) { h[1].label.Late = time.Hour }, false},
+		"nor is one with a longer log": {2, func(h []*host) {
+			binary.LittleEndian.PutUint64(h[0].disk, uint64(logWord))
+			h[0].disk[tailAt] = 8
+			binary.LittleEndian.PutUint64(h[1].disk, uint64(logWord))
+		}, true},
+		"all after a mere crash": {2, func(h []*host) { h[1].label.Late = time.Hour }, false},
 	} {
 		t.Run(name, func(t *testing.T) {
 			hosts, addresses := startHosts(t, c.n, 4096)
@@ -157,10 +163,11 @@ func TestOverdueMirrors(t *testing.T) {
 				recovers(t, "new", hosts, addresses)
 				return
 			}
+			good := string(hosts[1].durable())
 			for _, access := range []Access{Exclusive, ReadOnly} {
 				fails(t, errOf(tryDial(t, Config{Access: access}, addresses...)), ErrDiverged, "another program")
 			}
-			holds(t, "new", hosts[1])
+			holds(t, good, hosts[1])
 		})
 	}
 }

@@ -52,7 +52,10 @@ func (p *Pool) checkSourceLocked() error {
 	}
 	source := p.present[0].conn
 	// A crash amid the first write after a pause leaves every mirror overdue, and none ahead.
-	matched := slices.ContainsFunc(p.present[1:], func(m *mirror) bool { return !m.behind && m.conn.Label.Progress >= source.Label.Progress })
+	matched := slices.ContainsFunc(p.present[1:], func(m *mirror) bool {
+		l := m.conn.Label
+		return !m.behind && l.Progress >= source.Label.Progress && (l.overdue() || m.conn.logTail() >= source.logTail())
+	})
 	if source.Label.Doubt != doubtChanged && (!source.Label.overdue() || matched) {
 		return nil
 	}
