@@ -116,6 +116,6 @@ var (
 	errPeerLeft    = rdma.Errorf(rdma.ErrDisconnected, "the peer disconnected")
 	errWeLeft      = rdma.Errorf(rdma.ErrDisconnected, "this side disconnected")
 	errDeviceGone  = errors.New("the device has failed or been removed; see the kernel's log")
-	errMovedByHand = errors.New("the program moved the QP to the error state")
+	errMovedByHand = rdma.Errorf(rdma.ErrDisconnected, "the program moved the QP to the error state")
 	errNoReason    = errors.New("the NIC failed the QP without saying why; look for a bad key, range or binding in the requests of either side")
 )

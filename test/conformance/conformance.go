@@ -87,6 +87,9 @@ func (r *rig) need(has bool, feature string) {
 	}
 }
 
+// onNIC reports whether the rules are a NIC's, which may differ where the standard lets them.
+func (r *rig) onNIC() bool { return r.a.dev.Traits().Hardware }
+
 func (r *rig) ok(err error) {
 	r.Helper()
 	if err != nil {

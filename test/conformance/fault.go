@@ -107,7 +107,7 @@ func testFaults(r *rig) {
 		})
 	}
 	r.run("UC_outlives_a_short_receive", func(r *rig) {
-		r.need(!r.target.Foreign, "promise of that, which the standard leaves open")
+		r.need(!r.onNIC(), "promise of that, which the standard leaves open")
 		a, b := r.pair(verbs.QPConfig{Type: verbs.UC})
 		b.expectSend(1, 7)
 		a.do(a.request(verbs.OpSend, b, 8))
@@ -241,10 +241,8 @@ func testFlush(r *rig) {
 			a.sent(wr, verbs.StatusFlushed)
 		}
 		flushed := a.received(1, verbs.StatusFlushed).Err
-		if a.failed(); !r.target.Foreign {
-			r.is(a.cause(), verbs.ErrDisconnected)
-			r.is(flushed, verbs.ErrDisconnected)
-		}
+		r.is(a.cause(), verbs.ErrDisconnected)
+		r.is(flushed, verbs.ErrDisconnected)
 	})
 	r.run("posted_afterwards", func(r *rig) {
 		a, b := r.rc()
@@ -262,8 +260,6 @@ func testFlush(r *rig) {
 		r.ok(a.qp.Close())
 		r.empty(a.sends)
 		r.empty(a.recvs)
-		if !r.target.Foreign {
-			r.is(a.qp.Err(), verbs.ErrClosed)
-		}
+		r.is(a.qp.Err(), verbs.ErrClosed)
 	})
 }

@@ -240,20 +240,20 @@ var windowCases = []windowCase{
 		// The standard has the receive end in an error of its own, and leaves a NIC free
 		// to have acknowledged the Send by then.
 		sent := []verbs.Status{verbs.StatusRemoteAccess}
-		if w.target.Foreign {
+		if w.onNIC() {
 			sent = append(sent, verbs.StatusSuccess, verbs.StatusRemoteInvalid, verbs.StatusRemoteOperation)
 		}
 		key := w.open().Key ^ 0x55
 		w.owner.expectSend(1, 100)
 		w.from.do(verbs.SendWR{Op: verbs.OpSendInvalidate, Local: w.from.mr.Span(0, 100), InvalidateKey: key}, sent...)
 		got := w.next(w.owner.recvs)
-		if got.ID != 1 || got.Status == verbs.StatusSuccess || !w.target.Foreign && got.Status != verbs.StatusLocalAccess {
+		if got.ID != 1 || got.Status == verbs.StatusSuccess || !w.onNIC() && got.Status != verbs.StatusLocalAccess {
 			w.Fatalf("the receive ended as %+v", got)
 		}
 		w.owner.failed()
 	}},
 	{"invalidate_overtakes", verbs.MWType2, func(w *window) {
-		w.need(!w.target.Foreign, "promise that local requests do not wait")
+		w.need(!w.onNIC(), "promise that local requests do not wait")
 		remote := w.open()
 		// The Send finds no receive, and without a fence that holds up no local request.
 		w.owner.post(verbs.SendWR{}, verbs.SendWR{Op: verbs.OpLocalInvalidate, InvalidateKey: remote.Key})

@@ -22,7 +22,7 @@ const (
 )
 
 func testModel(r *rig) {
-	r.need(!r.target.Foreign, "promise of which status each fault gives")
+	r.need(!r.onNIC(), "promise of which status each fault gives")
 	first := testenv.Seed(r.T)
 	for seed := first; seed < first+4; seed++ {
 		r.run(fmt.Sprint(seed), func(r *rig) { runModel(r, rand.New(rand.NewPCG(seed, 0)), seed%2 == 0) })
@@ -117,6 +117,7 @@ func newTrial(r *rig, random *rand.Rand, config verbs.QPConfig) *trial {
 func (t *trial) issue(key uint32, g grant) { t.keys[key], t.issued = g, append(t.issued, key) }
 
 func (t *trial) changeKeys() {
+	defer t.b.meetDevice()
 	rights := pick(t.random, allRights, allRights, allRights&^verbs.RemoteAtomic, verbs.LocalWrite|verbs.RemoteRead)
 	switch live := t.keys[t.bound].isWindow; t.random.IntN(3) {
 	case 0:

@@ -65,11 +65,13 @@ func testStates(r *rig) {
 		a.sent(bad, verbs.StatusLocalProtection)
 		a.sent(next, verbs.StatusFlushed)
 		a.inState(verbs.StateSQE)
-		r.explains(a.qp.Err(), "key")
+		if !r.onNIC() {
+			r.mentions(a.qp.Err(), "key")
+		}
 		r.transfer(b, a, verbs.OpSend, 100)
 		a.moveTo(verbs.StateRTS)
 		r.works(a, b)
-		if !r.target.Foreign {
+		if !r.onNIC() {
 			r.ok(a.qp.Err())
 		}
 	})

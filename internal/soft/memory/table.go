@@ -53,9 +53,6 @@ func (r *Region) Key() uint32 { return r.key }
 // Access returns the rights that the key grants.
 func (r *Region) Access() rdma.Access { return r.access }
 
-// IsWindow reports whether r is a memory window.
-func (r *Region) IsWindow() bool { return r.windowType != 0 }
-
 // Table holds a device's keys. A key's top 24 bits find its Region.
 type Table struct {
 	regions map[uint32]*Region
