@@ -20,9 +20,6 @@ type Target struct {
 	Open func() (*verbs.Device, error)
 	// Addr is where the devices reach each other.
 	Addr netip.Addr
-	// Foreign says that the device's driver is not ours, so that the wording
-	// of its errors is not checked.
-	Foreign bool
 	// Standard says that the devices speak standard RoCE, which has no Verify.
 	Standard bool
 	// Deviations gives, by a case's name such as "Events/established", the
@@ -112,14 +109,6 @@ func (r *rig) mentions(err error, words ...string) {
 		if err == nil || !strings.Contains(err.Error(), word) {
 			r.Errorf("the error %q does not mention %q", err, word)
 		}
-	}
-}
-
-// explains is like mentions, for errors that a driver words.
-func (r *rig) explains(err error, words ...string) {
-	r.Helper()
-	if !r.target.Foreign {
-		r.mentions(err, words...)
 	}
 }
 

@@ -180,7 +180,7 @@ func testRetries(r *rig) {
 	r.run("no_receive", func(r *rig) {
 		a, b := r.ends(verbs.QPConfig{})
 		r.connect(a, b, &verbs.ConnConfig{RNRRetries: 2})
-		r.explains(a.do(a.request(verbs.OpSend, b, 8), verbs.StatusRNRRetryExceeded).Err, "receive")
+		r.mentions(a.do(a.request(verbs.OpSend, b, 8), verbs.StatusRNRRetryExceeded).Err, "receive")
 		a.failed()
 		b.inState(verbs.StateRTS)
 	})

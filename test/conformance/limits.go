@@ -83,7 +83,7 @@ func testFullQueues(r *rig) {
 
 // testPlaces fills a send queue with requests that have all been carried out.
 func testPlaces(r *rig, flags verbs.SendFlags) {
-	r.need(!r.target.Foreign, "exact count of places, as its CQs are also emptied in the background")
+	r.need(!r.onNIC(), "exact count of places, as its CQs are also emptied in the background")
 	const depth = 4
 	a, b := r.pair(verbs.QPConfig{MaxSends: depth})
 	for range 3 {
@@ -110,7 +110,7 @@ func testPlaces(r *rig, flags verbs.SendFlags) {
 
 // A completion from before a reset frees no place of a request posted after it.
 func testPlacesAfterReset(r *rig) {
-	r.need(!r.target.Foreign, "completions that outlast a reset")
+	r.need(!r.onNIC(), "completions that outlast a reset")
 	a, _ := r.pair(verbs.QPConfig{MaxSends: 2})
 	a.post(verbs.SendWR{}, verbs.SendWR{})
 	a.moveTo(verbs.StateError)
@@ -133,7 +133,7 @@ func testAllOrNone(r *rig) {
 	}
 	before := b.snapshot()
 	err := a.qp.PostSendAll(writes[0], verbs.SendWR{Op: verbs.OpRecv})
-	r.need(!r.target.Foreign || !errors.Is(err, errors.ErrUnsupported), "way to post a list whole")
+	r.need(!r.onNIC() || !errors.Is(err, errors.ErrUnsupported), "way to post a list whole")
 	r.is(err, verbs.ErrInvalid)
 	a.post(verbs.SendWR{ID: depth})
 	r.is(a.qp.PostSendAll(writes...), verbs.ErrQueueFull)

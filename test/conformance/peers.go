@@ -9,7 +9,7 @@ import (
 // testPeers ends a device under the QPs that are connected to it out of band.
 // The tests beside this file do the same to whole processes.
 func testPeers(r *rig) {
-	r.need(!r.target.Foreign, "way to learn of a peer's end")
+	r.need(!r.onNIC(), "way to learn of a peer's end")
 	leaver := r.open()
 	var lost []*end
 	for _, config := range []verbs.QPConfig{{}, {Type: verbs.UC}} {

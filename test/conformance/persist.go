@@ -92,7 +92,7 @@ func testPersistenceRefusals(r *rig) {
 
 func testVolatile(r *rig) {
 	r.is(errOf(r.b.pd.Alloc(8, allRights|flushRights)), errors.ErrUnsupported, "volatile")
-	if !r.target.Foreign { // a NIC's driver knows which memory is persistent
+	if !r.onNIC() { // a NIC's driver knows which memory is persistent
 		r.is(errOf(r.b.pd.Register(make([]byte, 8), allRights|flushRights)), errors.ErrUnsupported, "volatile")
 	}
 }

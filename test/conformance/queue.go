@@ -218,7 +218,7 @@ func testSRQ(r *rig) {
 		r.is(err, verbs.ErrQueueFull)
 		equal(r, "the number of receives taken", n, 4)
 		if err = s.srq.Resize(16); errors.Is(err, errors.ErrUnsupported) {
-			r.need(!r.target.Foreign, "way to resize an SRQ")
+			r.need(!r.onNIC(), "way to resize an SRQ")
 		}
 		r.ok(err)
 		r.is(s.srq.Resize(3), verbs.ErrInvalid)
