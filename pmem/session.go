@@ -127,9 +127,10 @@ func (c *session) answerAll() error {
 	}
 }
 
-// explain finds the storage's part in a QP's failure.
+// explain finds the storage's part in a QP's failure. A fault in the middle of a Read
+// shows as a revoked key; when the session revokes its own, it has ended already.
 func (c *session) explain(err error) error {
-	if errors.Is(err, memory.ErrUnmapped) {
+	if errors.Is(err, memory.ErrUnmapped) || errors.Is(err, memory.ErrRevoked) {
 		return cmp.Or(c.server.storage.inspect(false), errFault)
 	}
 	return cmp.Or(c.server.storage.failed(), err)
