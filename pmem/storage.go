@@ -56,8 +56,8 @@ func (m Medium) quick() bool { return m == MediumDAX || m == MediumMemory }
 
 func (s *storage) persist(offset, length int) (err error) {
 	if s.medium.quick() {
-		// touch finds a truncation at once. A system call for the rest would cost a third as
-		// much again, and save nothing: a deletion takes earlier writes with it all the same.
+		// touch finds a truncation at once. A system call for the rest would slow every
+		// commit, and save nothing: a deletion takes earlier writes with it all the same.
 		err = s.touch(offset, length, func() error { return s.sync(offset, length) })
 	} else {
 		done := make(chan error, 1)
